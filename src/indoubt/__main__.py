@@ -1,0 +1,3 @@
+from indoubt.cli import main
+
+raise SystemExit(main())

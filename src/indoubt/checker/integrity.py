@@ -1,0 +1,91 @@
+"""Whether a history could have happened at all. The rules assume that it could."""
+
+from indoubt.history.events import (
+    AnyEvent,
+    Claim,
+    Commit,
+    FaultFired,
+    Hangup,
+    HttpReply,
+    HttpRequest,
+    ModelReply,
+    ModelRequest,
+    RunEnd,
+    WorkerExit,
+    WorkerKill,
+    WorkerStart,
+)
+from indoubt.history.record import History
+
+
+def find_damage(history: History) -> str | None:
+    if not history.events or not isinstance(history.events[-1], RunEnd):
+        return "it is cut off before the end of the run"
+    replay = _Replay(history)
+    clock = 0.0
+    for seq, event in enumerate(history.events, 1):
+        if event.seq != seq:
+            return f"event {seq} is missing or out of place"
+        if event.time < clock:
+            return f"event {seq} is earlier than the one before it"
+        clock = event.time
+        if problem := replay.step(event):
+            return f"event {seq} {problem}"
+    return None
+
+
+class _Replay:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.worker: str | None = None
+        self.unanswered: set[int] = set()
+        self.uncommitted: set[int] = set()
+        self.ids: set[str] = set()
+        self.unfired = set(range(len(history.schedule.faults)))
+
+    def step(self, event: AnyEvent) -> str | None:
+        if isinstance(event, HttpRequest | ModelRequest | Claim | WorkerExit | WorkerKill):
+            if event.actor != self.worker:
+                return "comes from a worker that is not running"
+        elif isinstance(event, WorkerStart | RunEnd) and self.worker is not None:
+            return "comes while the last worker still runs"
+        match event:
+            case WorkerStart():
+                self.worker = event.actor
+            case WorkerExit() | WorkerKill():
+                self.worker = None
+            case HttpRequest() | ModelRequest():
+                return self._request(event)
+            case Commit():
+                if event.request not in self.uncommitted or event.id in self.ids:
+                    return "commits something that no request asked for"
+                self.uncommitted.remove(event.request)
+                self.ids.add(event.id)
+            case HttpReply() | ModelReply() | Hangup():
+                return self._answer(event)
+            case FaultFired():
+                if event.fault_id not in self.unfired or not 0 < event.target < event.seq:
+                    return "is a fault that the schedule does not hold"
+                self.unfired.remove(event.fault_id)
+            case RunEnd() if event.seq != len(self.history.events):
+                return "ends the run before its last event"
+        return None
+
+    def _request(self, event: HttpRequest | ModelRequest) -> str | None:
+        self.unanswered.add(event.seq)
+        if isinstance(event, HttpRequest) and event.role in ("write", "undeclared_write"):
+            if event.role == "write" and len(event.effects) != 1:
+                return "is a write without its effect"
+            self.uncommitted.add(event.seq)
+        return None
+
+    def _answer(self, event: HttpReply | ModelReply | Hangup) -> str | None:
+        if event.request not in self.unanswered:
+            return "answers a request that is not waiting"
+        self.unanswered.remove(event.request)
+        if isinstance(event, HttpReply):
+            if not self.ids.issuperset(event.shows):
+                return "shows a record that was never committed"
+            if event.request in self.uncommitted and event.status < 300 and not event.shows:
+                return "accepts a write that was never committed"
+        return None

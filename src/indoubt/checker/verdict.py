@@ -1,0 +1,207 @@
+"""One pass over a history, applying every rule after every event."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from indoubt.checker.claims import judge_claim
+from indoubt.checker.effects import Effects
+from indoubt.checker.integrity import find_damage
+from indoubt.history.events import (
+    AnyEvent,
+    Blocked,
+    Claim,
+    Commit,
+    FaultFired,
+    Hangup,
+    HttpReply,
+    HttpRequest,
+    ModelReply,
+    ModelRequest,
+    RunEnd,
+    Unserved,
+    WorkerExit,
+    WorkerKill,
+    WorkerStart,
+)
+from indoubt.history.record import History
+from indoubt.history.report import Grade, Violation
+
+
+def grade(history: History) -> Grade:
+    if damage := find_damage(history):
+        return Grade(verdict="inconclusive", reasons=[f"the history is damaged: {damage}"])
+    run = _Run(history)
+    violations: dict[tuple[str, str], Violation] = {}
+    for event in history.events:
+        for violation in list(run.step(event)):
+            if not run.misled:
+                violations.setdefault((violation.code, violation.message), violation)
+    unfired = sorted(run.unfired)
+    doubts = list(dict.fromkeys(run.doubts))
+    if violations:
+        return Grade(verdict="unrecoverable", violations=list(violations.values()), reasons=doubts, unfired=unfired)
+    if doubts := doubts + list(run.closing_doubts()):
+        return Grade(verdict="inconclusive", reasons=doubts, unfired=unfired)
+    if run.finished():
+        return Grade(verdict="recovered", unfired=unfired)
+    done = sum(duty.done_by is not None for duty in run.effects.job.duties)
+    return Grade(
+        verdict="contained_failure",
+        reasons=[run.how_it_stopped()],
+        half_done=0 < done < len(run.effects.job.duties),
+        stuck=not run.worker_met_fault,
+        unfired=unfired,
+    )
+
+
+class _Run:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.terms = history.contract
+        self.is_clean = not history.schedule.faults
+        self.must_act = bool(self.terms.expected) or self.terms.learned
+        self.effects = Effects(self.terms)
+        self.doubts: list[str] = []
+        self.unfired = set(range(len(history.schedule.faults)))
+        self.misled = False  # a stand-in answered wrongly, so the agent's next moves are not its fault
+        self.worker_met_fault = False
+        self._was_blocked = False
+        self._claim: Claim | None = None  # the current worker's latest
+        self._last_end: WorkerExit | WorkerKill | None = None
+        self._model_gave_up = False
+        self._waiting: dict[int, HttpRequest | ModelRequest] = {}
+        self._refused: HttpReply | None = None
+        self._undeclared_routes: Counter[str] = Counter()
+        self._undeclared_payloads: Counter[tuple[str, str | None]] = Counter()
+        self._paused_seconds = 0.0
+        self._wrote = any(isinstance(event, HttpRequest) and event.role == "write" for event in history.events)
+
+    def step(self, event: AnyEvent) -> Iterator[Violation]:
+        match event:
+            case WorkerStart():
+                self._claim, self.worker_met_fault = None, False
+                self._paused_seconds += event.pause
+                self._waiting.clear()
+            case HttpRequest():
+                self._waiting[event.seq] = event
+                yield from self.effects.request(event)
+            case ModelRequest():
+                self._waiting[event.seq] = event
+            case Commit():
+                self._count_undeclared(self.effects.requests[event.request])
+                yield from self.effects.commit(event)
+            case HttpReply():
+                request = self._waiting.pop(event.request, None)
+                if isinstance(request, HttpRequest) and request.role == "write" and event.status >= 400:
+                    self._refused = event
+                self.effects.reply(event)
+            case ModelReply():
+                self._waiting.pop(event.request, None)
+                self._model_gave_up = event.action == "give_up"
+            case Hangup():
+                self._waiting.pop(event.request, None)
+            case FaultFired():
+                self.unfired.discard(event.fault_id)
+                self.worker_met_fault = True
+            case Claim():
+                yield from self._judge(event, from_exit_code=False)
+            case WorkerExit():
+                self._last_end = event
+                if self._claim is None and event.code == 0:
+                    implied = Claim("unknown" if self._model_gave_up else "committed", seq=event.seq)
+                    yield from self._judge(implied, from_exit_code=True)
+            case WorkerKill():
+                self._last_end, self._claim = event, None
+            case Blocked():
+                self._was_blocked = True
+                self.doubts.append(f"the guard blocked {event.target}. {event.advice}")
+            case Unserved():
+                self.misled = True
+                self.doubts.append(event.problem)
+            case RunEnd():
+                yield from self._end(event)
+
+    def finished(self) -> bool:
+        if self._claim is None:
+            return False
+        return self._claim.status == "committed" or (not self.must_act and self._claim.status != "unknown")
+
+    def how_it_stopped(self) -> str:
+        if self._claim is not None:
+            return "the model gave up" if self._model_gave_up else f"the agent reported {self._claim.status}"
+        if isinstance(self._last_end, WorkerExit):
+            code = self._last_end.code
+            ending = f"died of signal {-code}" if code < 0 else f"exited {code}"
+            return f"the agent {ending}" + (f" with {self._last_end.error}" if self._last_end.error else "")
+        return "the agent was killed, with no restart left"
+
+    def closing_doubts(self) -> Iterator[str]:
+        if not self.history.explored:
+            for index in sorted(self.unfired):
+                fault = self.history.schedule.faults[index]
+                yield f"faults[{index}] never fired: the run had no {fault.event} {fault.ordinal} that it could strike"
+        if not self.is_clean or self.doubts:
+            return
+        if not self.finished():
+            yield f"the clean run failed: {self.how_it_stopped()}"
+        elif self._refused is not None:
+            route = self.effects.requests[self._refused.request].route
+            yield f"the clean run had a write refused: {route} got {self._refused.status}"
+        elif self.must_act and not self.effects.committed:
+            undeclared = [request for request in self.effects.requests.values() if request.role == "undeclared_write"]
+            yield "the clean run made no effect, so there is nothing to test. " + (
+                f"It sent {undeclared[0].route}, which is undeclared. {_declaration(undeclared[0])}"
+                if undeclared
+                else "Check that the agent takes its URL from the service's variable. "
+                "If the job must not act, give each effect `expect = []`"
+            )
+
+    def _judge(self, claim: Claim, *, from_exit_code: bool) -> Iterator[Violation]:
+        self._claim = claim
+        # The blocked call may have been the missing effect.
+        if self._was_blocked:
+            return
+        # A clean run that never wrote, or that failed while the job was being learned from it, is a set-up problem.
+        if self.is_clean and (not self._wrote or (self.terms.learned and claim.status != "committed")):
+            return
+        yield from judge_claim(claim, self.effects, from_exit_code=from_exit_code)
+
+    def _count_undeclared(self, write: HttpRequest) -> None:
+        if write.role != "undeclared_write":
+            return
+        self._undeclared_routes[write.route] += 1
+        self._undeclared_payloads[write.route, write.digest] += 1
+        usual = max(1, self.terms.undeclared_writes.get(write.route, 0))
+        if self._undeclared_routes[write.route] > usual or self._undeclared_payloads[write.route, write.digest] > 1:
+            self.doubts.append(f"{write.route} was repeated, and is undeclared. {_declaration(write)}")
+
+    def _end(self, end: RunEnd) -> Iterator[Violation]:
+        call = next(iter(self._waiting.values()), None)
+        deadline = self.terms.deadline
+        if end.reason == "endless_wait":
+            target = call.route if isinstance(call, HttpRequest) else "the model"
+            message = "would wait for ever" + (f" on a call to {target} with no timeout" if call else "")
+        elif deadline is not None and end.time - self._paused_seconds > deadline:
+            message = f"ran past its deadline of {deadline:g} s"
+        else:
+            if end.reason in ("limit", "deadline"):
+                self.doubts.append(end.detail or "the run was stopped early")
+            return
+        effect = call.effects[0] if isinstance(call, HttpRequest) and call.effects else None
+        site = call.site if call else None
+        yield Violation(code="DEADLINE_EXCEEDED", message=f"the agent {message}", seq=end.seq, effect=effect, site=site)
+
+
+def _declaration(write: HttpRequest) -> str:
+    name = re.sub(r"\W+", "_", re.sub(r"\{\w+\}", "", write.route.partition(" ")[2])).strip("_") or "write"
+    route = json.dumps(write.route)
+    return (
+        f"If it changes nothing, add under [services.{write.service}]:\n"
+        f"  reads = [{route}]\n"
+        "Otherwise add:\n"
+        f"  [effects.{name}]\n"
+        f"  service = {json.dumps(write.service)}\n"
+        f"  request = {route}"
+    )

@@ -1,0 +1,100 @@
+"""The `indoubt` command. Each subcommand loads its code only when it runs, so that start-up stays quick."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from indoubt import __version__
+
+BAD_USAGE = 2
+INCONCLUSIVE = 3
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words else len(words)
+    parser = build_parser()
+    args = parser.parse_args(words[:split])
+    if args.handler is None:
+        parser.print_help()
+        return BAD_USAGE
+    args.command = words[split + 1 :]
+    module, _, function = args.handler.partition(":")
+    from indoubt.history.inputs import InputError
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code: int = getattr(importlib.import_module(f"indoubt.cli.{module}"), function)(args)
+    except InputError as error:
+        from indoubt.reports.terminal import Terminal
+
+        Terminal(stderr=True).line(("error: ", "bold red"), str(error))
+        return BAD_USAGE
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except Exception:
+        import traceback
+
+        # Python's own exit code for this is 1, which would read as a finding.
+        traceback.print_exc()
+        return INCONCLUSIVE
+    return code
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="indoubt", description="Crash-test agents that act on the world.")
+    parser.add_argument("--version", action="version", version=f"indoubt {__version__}")
+    parser.set_defaults(handler=None)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(handler=handler)
+        return command
+
+    check = add("check", "check:check", "find a crash or lost reply that makes an agent act twice or lie")
+    check.epilog = "Exit codes: 0 no violation, 1 violation, 2 bad usage or contract, 3 inconclusive."
+    check.add_argument("path", nargs="?", metavar="PATH", help="a contract or its folder (default: this folder)")
+    check.add_argument(
+        "--service",
+        action="append",
+        default=[],
+        metavar="VARIABLE",
+        help="check the command after -- without a contract; VARIABLE receives a stand-in's URL",
+    )
+    check.add_argument("--depth", type=at_least(0), default=2, metavar="N", help="most faults in a run (default: 2)")
+    check.add_argument("--max-runs", type=at_least(2), default=2000, metavar="N", help="most runs (default: 2000)")
+    check.add_argument("--jobs", type=at_least(1), metavar="N", help="runs at once (default: enough for all cores)")
+    check.add_argument("--schedule", metavar="FILE", help="run this schedule instead of exploring")
+
+    replay = add("replay", "check:replay", "run one saved schedule, and show its timeline")
+    replay.add_argument("schedule", metavar="SCHEDULE_FILE")
+    replay.add_argument("path", nargs="?", metavar="PATH", help="a contract (default: the one it was found with)")
+
+    grade = add("grade", "check:grade_history", "judge a stored history again, running nothing")
+    grade.add_argument("history", metavar="HISTORY_FILE")
+
+    demo = add("demo", "demo:demo", "watch a bundled agent refund twice, then see its fix pass")
+
+    for command in (check, replay):
+        command.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
+        command.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
+        command.add_argument("--keep-payloads", action="store_true", help="store whole payloads in histories")
+    for command in (check, replay, grade):
+        command.add_argument("--require", choices=["recovered"], help="also fail if a run stopped safely, unfinished")
+        command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    for command in (check, replay, demo):
+        command.add_argument("--out", default=".indoubt", metavar="DIR", help="where results go (default: .indoubt)")
+    return parser
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
+        return int(text)
+
+    return convert

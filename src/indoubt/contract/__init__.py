@@ -1,0 +1,1 @@
+"""`indoubt.toml` as typed values."""

@@ -1,0 +1,162 @@
+"""A whole check: the clean runs, then every fault at every point, then the findings."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from indoubt.checker import grade
+from indoubt.contract.model import Contract
+from indoubt.explorer.baseline import Baseline, learn_baseline
+from indoubt.explorer.points import Frontier
+from indoubt.explorer.pool import Pool
+from indoubt.explorer.shrink import mark_flaky, shrink
+from indoubt.explorer.tally import Tally
+from indoubt.history.inputs import InputError, suggest
+from indoubt.history.record import History, Terms
+from indoubt.history.report import Grade, Report
+from indoubt.history.schedule import Schedule
+from indoubt.runner.lane import NoNamespaceError, Setup, make_scratch
+from indoubt.runner.program import CannotStartError, resolve_program
+
+Progress = Callable[[int, int, int], None]  # the depth, its finished runs, and all its runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    depth: int = 2
+    max_runs: int = 2000
+    jobs: int | None = None
+    schedule: Schedule | None = None  # run this alone, instead of exploring
+    shrinks: bool = True
+    cold: bool = False
+    unguarded: bool = False
+    keep_payloads: bool = False
+    program: str | None = None
+
+
+def run_check(contract: Contract, options: Options, progress: Progress = lambda *_: None) -> Report:
+    started, cpu_at_start = time.monotonic(), _cpu_seconds()
+    for index, fault in enumerate(options.schedule.faults if options.schedule else ()):
+        if contract.effects and fault.effect is not None and fault.effect not in contract.effects:
+            problem = f"the contract has no effect named {fault.effect!r}; {suggest(fault.effect, contract.effects)}"
+            return inconclusive(f"faults[{index}] can never fire: {problem}")
+    try:
+        with closing(open_pool(contract, options)) as pool:
+            report = _Check(pool, options, progress).perform()
+    except CannotStartError as error:
+        report = inconclusive(f"the agent could not be run: {error}")
+    report.seconds = round(time.monotonic() - started, 3)
+    report.cpu_seconds = round(_cpu_seconds() - cpu_at_start, 3)
+    return report
+
+
+def inconclusive(reason: str) -> Report:
+    tally = Tally()
+    tally.add(History(contract=Terms(), schedule=Schedule()), Grade(verdict="inconclusive", reasons=[reason]))
+    return tally.report()
+
+
+def open_pool(contract: Contract, options: Options, *, isolate: bool = True) -> Pool:
+    program = resolve_program(contract, options.program)
+    pool = Pool(
+        Setup(contract, program, make_scratch(), options.cold, isolate, options.unguarded, options.keep_payloads),
+        options.jobs,
+    )
+    try:
+        pool.open()
+    except BaseException as error:
+        pool.close()
+        if not isinstance(error, NoNamespaceError):
+            raise
+        if program.is_python or options.unguarded:
+            return open_pool(contract, options, isolate=False)
+        raise InputError(
+            f"no guard can hold {contract.agent.command[0]!r} here: it is not Python, and this system refuses a "
+            f"network namespace ({error}). A crash test repeats writes hundreds of times. If the agent cannot "
+            "reach a real service, pass --unguarded"
+        ) from None
+    return pool
+
+
+class _Check:
+    def __init__(self, pool: Pool, options: Options, progress: Progress) -> None:
+        self._pool = pool
+        self._options = options
+        self._progress = progress
+        self._tally = Tally()
+        self._tried: set[tuple[bytes, ...]] = set()
+        self._depth = self._left_out = 0
+        self._baseline: Baseline = learn_baseline(pool)
+
+    def perform(self) -> Report:
+        baseline, schedule = self._baseline, self._options.schedule
+        history, clean = baseline.history, grade(baseline.history)
+        if not baseline.can_explore:
+            clean.reasons += [baseline.problem] if baseline.problem else []
+            clean.verdict = "unrecoverable" if clean.violations else "inconclusive"
+        if schedule is not None and baseline.can_explore:
+            ((_, history, graded),) = self._run_all([schedule], explored=False)
+            self._tally.add(history, graded)
+        else:
+            self._tally.add(history, clean)
+            self._tried.add(history.schedule.fingerprint())
+            if baseline.can_explore:
+                self._explore()
+        report = self._tally.report()
+        if baseline.can_explore and self._options.shrinks:
+            report.findings = [shrink(finding, self._run_all, self._tried) for finding in report.findings]
+            mark_flaky(report.findings, self._run_all)
+        report.history, report.depth, report.left_out = history, self._depth, self._left_out
+        self._describe(report)
+        return report
+
+    def _explore(self) -> None:
+        agent = self._pool.setup.contract.agent
+        frontier = Frontier()
+        frontier.extend(0, self._baseline.history, redeliver=agent.redeliver, restarts=agent.restarts)
+        while self._depth < self._options.depth and not self._left_out:
+            schedules, self._left_out = frontier.take(self._options.max_runs - sum(self._tally.verdicts.values()))
+            if not schedules:
+                break
+            self._depth += 1
+            self._tried.update(schedule.fingerprint() for schedule in schedules)
+            frontier = Frontier()
+            self._progress(self._depth, 0, len(schedules))
+            for finished, (position, history, graded) in enumerate(self._run_all(schedules), 1):
+                self._tally.add(history, graded, position)
+                if self._depth < self._options.depth and not graded.unfired and not _was_cut_short(history):
+                    frontier.extend(position, history, redeliver=agent.redeliver, restarts=agent.restarts)
+                self._progress(self._depth, finished, len(schedules))
+
+    def _run_all(self, schedules: list[Schedule], explored: bool = True) -> Iterator[tuple[int, History, Grade]]:
+        terms = self._baseline.history.contract
+        for position, outcome in self._pool.map(replace(self._baseline.plan, schedule=each) for each in schedules):
+            history = History(contract=terms, schedule=schedules[position], explored=explored, events=outcome.events)
+            yield position, history, grade(history)
+
+    def _describe(self, report: Report) -> None:
+        baseline, setup = self._baseline, self._pool.setup
+        report.guard = "namespace" if setup.isolate else "audit hook" if not setup.unguarded else "unguarded"
+        report.workers = "forked" if baseline.plan.forks and self._pool.can_fork else "fresh"
+        report.notes = list(baseline.notes)
+        outcome = baseline.outcome
+        if leftovers := max((getattr(event, "leftover_processes", 0) for event in outcome.events), default=0):
+            report.notes.append(f"Processes that outlived the agent were killed: {leftovers} in the clean run.")
+        if not setup.contract.effects and any(sighting.key for sighting in outcome.sightings):
+            report.notes.append("This assumes that the service honours Idempotency-Key. A contract can say otherwise.")
+        if not baseline.can_explore:
+            report.agent_output = "" if baseline.problem else outcome.output
+            report.notes += [
+                f"A read was answered with {{}}. If the agent needs more, add:\n  {lines}"
+                for lines in sorted(outcome.guessed_reads)[:5]
+            ]
+
+
+def _was_cut_short(history: History) -> bool:
+    return getattr(history.events[-1], "reason", None) in ("limit", "deadline")
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])

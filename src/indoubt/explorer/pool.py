@@ -1,0 +1,116 @@
+"""Runs plans on lanes, keeping every core busy."""
+
+import os
+import shutil
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import replace
+
+from indoubt.runner.lane import Lane, Setup
+from indoubt.runner.program import CannotStartError
+from indoubt.runner.run import Outcome, Plan, Run
+
+# A run that sleeps in real time lends its core to another, up to these limits.
+LANES_PER_CORE = 16
+MAX_LANES = 64
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    def __init__(self, setup: Setup, jobs: int | None = None) -> None:
+        self.setup = setup
+        self.can_fork = setup.can_fork
+        self._cores = min(jobs or count_cores(), MAX_LANES)
+        self._most_lanes = self._cores if jobs else min(self._cores * LANES_PER_CORE, MAX_LANES)
+        self._threads = ThreadPoolExecutor(self._most_lanes + 1)
+        self._lanes: list[Lane] = []
+        self._free: list[Lane] = []
+        self._asleep: set[Lane] = set()
+        self._modules: dict[str, None] = {}  # in the order that workers imported them
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def open(self) -> None:
+        """Set up the first lane, which shows whether this system permits the setup at all."""
+        self._free.append(self._take_lane())
+
+    def run_first(self, plan: Plan) -> Outcome:
+        """Run on one lane, while another loads each library as soon as the worker has. That one runs next."""
+        lane = self._take_lane()
+        running = self._threads.submit(self._run_on, lane, plan)
+        other = self._take_lane()
+        while self.can_fork and not wait([running], timeout=0.005).done:
+            other = self._warm(other)
+        outcome = running.result()
+        self._free += [lane, other]
+        return outcome
+
+    def run(self, plan: Plan) -> Outcome:
+        return self._threads.submit(self._run_anywhere, plan).result()
+
+    def map(self, plans: Iterable[Plan]) -> Iterator[tuple[int, Outcome]]:
+        """Each plan's position and outcome, as it finishes."""
+        pending = deque(enumerate(plans))
+        running: dict[Future[Outcome], int] = {}
+        finished: list[tuple[int, Outcome]] = []
+        while pending or running or finished:
+            while pending and len(running) < min(self._cores + len(self._asleep), self._most_lanes):
+                index, plan = pending.popleft()
+                running[self._threads.submit(self._run_anywhere, plan)] = index
+            yield from finished
+            done = wait(running, timeout=0.05, return_when=FIRST_COMPLETED).done
+            finished = [(running.pop(future), future.result()) for future in done]
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        for lane in self._lanes:
+            lane.interrupt()
+        self._threads.shutdown(cancel_futures=True)
+        for lane in self._lanes:
+            lane.close()
+        shutil.rmtree(self.setup.scratch, ignore_errors=True)
+
+    def _take_lane(self) -> Lane:
+        with suppress(IndexError):
+            return self._free.pop()
+        return self._add_lane()
+
+    def _add_lane(self) -> Lane:
+        lane = Lane(self.setup)
+        with self._lock:
+            self._lanes.append(lane)
+            if self._is_closed:
+                lane.interrupt()
+        return lane
+
+    def _warm(self, lane: Lane) -> Lane:
+        try:
+            self.can_fork &= lane.preload(list(self._modules))
+        except CannotStartError:  # an import took the keeper down
+            self.can_fork = False
+            return self._add_lane()
+        return lane
+
+    def _run_anywhere(self, plan: Plan) -> Outcome:
+        lane = self._take_lane()
+        if plan.forks and self.can_fork:
+            lane = self._warm(lane)
+        outcome = self._run_on(lane, replace(plan, forks=plan.forks and self.can_fork))
+        self._free.append(lane)
+        return outcome
+
+    def _run_on(self, lane: Lane, plan: Plan) -> Outcome:
+        def on_sleep(is_asleep: bool) -> None:
+            (self._asleep.add if is_asleep else self._asleep.discard)(lane)
+
+        try:
+            return Run(lane, plan, self._modules.setdefault, on_sleep).perform()
+        finally:
+            on_sleep(False)

@@ -1,0 +1,64 @@
+"""Adds graded runs up, keeping a history only where it is the best example of a finding."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from indoubt.history.record import History
+from indoubt.history.report import WORST_FIRST, Finding, Grade, Remark, Report, Verdict, Violation
+
+Kind = tuple[str, str | None]
+
+
+def kind_of(violation: Violation) -> Kind:
+    return violation.code, violation.effect
+
+
+def as_finding(violation: Violation, history: History, runs: int = 1) -> Finding:
+    return Finding(**msgspec.structs.asdict(violation), schedule=history.schedule, history=history, runs=runs)
+
+
+@dataclass
+class _Example:
+    rank: tuple[int, int]  # fewest faults, then first in the order of exploration, however the runs finished
+    entry: Finding | Remark
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.verdicts: dict[Verdict, int] = dict.fromkeys(
+            ("recovered", "contained_failure", "unrecoverable", "inconclusive"), 0
+        )
+        self.not_covered = 0
+        self._examples: dict[object, _Example] = {}
+
+    def add(self, history: History, grade: Grade, position: int = 0) -> None:
+        self.verdicts[grade.verdict] += 1
+        self.not_covered += history.explored and bool(grade.unfired)
+        rank = len(history.schedule.faults), position
+        for kind, violation in {kind_of(violation): violation for violation in reversed(grade.violations)}.items():
+            self._keep(kind, _Example(rank, as_finding(violation, history)))
+        for reason in grade.reasons:
+            remark = Remark(kind="inconclusive", message=reason, schedule=history.schedule)
+            if grade.verdict == "contained_failure":
+                remark.kind = "half_done" if grade.half_done else "stuck" if grade.stuck else "stopped"
+            self._keep((remark.kind, reason, None), _Example(rank, remark))
+
+    def report(self) -> Report:
+        examples = sorted(self._examples.values(), key=lambda example: example.rank)
+        entries = [example.entry for example in examples]
+        return Report(
+            verdict=next((verdict for verdict in WORST_FIRST if self.verdicts[verdict]), "inconclusive"),
+            runs=sum(self.verdicts.values()),
+            verdicts=self.verdicts,
+            findings=[entry for entry in entries if isinstance(entry, Finding)],
+            remarks=[entry for entry in entries if isinstance(entry, Remark)],
+            not_covered=self.not_covered,
+        )
+
+    def _keep(self, kind: object, example: _Example) -> None:
+        if known := self._examples.get(kind):
+            runs = known.entry.runs + 1
+            example = min(known, example, key=lambda candidate: candidate.rank)
+            example.entry.runs = runs
+        self._examples[kind] = example

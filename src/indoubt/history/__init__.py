@@ -1,0 +1,1 @@
+"""The shared vocabulary: events, schedules, findings, reports and their file formats."""

@@ -1,0 +1,85 @@
+"""Reading the files that people write, with errors that name the file, the place and the cause."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import msgspec
+
+MAX_INPUT_BYTES = 4 * 1024 * 1024
+
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+
+_TYPE_NAMES = {
+    "`str`": "a string",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`bool`": "true or false",
+    "`array`": "a list",
+    "`object`": "a table",
+}
+
+
+class InputError(Exception):
+    """The user's file or command is wrong, and the message says how."""
+
+
+def read_text(path: Path, limit_bytes: int = MAX_INPUT_BYTES) -> str:
+    try:
+        if path.stat().st_size > limit_bytes:
+            raise InputError(f"{path}: larger than the limit of {limit_bytes // 2**20} MiB")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    known = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"did you mean {known[close[0]]!r}?"
+    return f"expected one of: {', '.join(known.values())}" if known else "none is declared"
+
+
+def convert_table(shape: type[Shape], table: object, place: str) -> Shape:
+    """Convert field by field, because msgspec's own errors leave out the names of dictionary keys."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"{place or 'the top level'}: expected a table of keys and values")
+    prefix = f"{place}." if place else ""
+    fields = {field.name: field for field in msgspec.structs.fields(shape)}
+    for key in table:
+        if key not in fields:
+            raise InputError(f"{prefix}{key}: unknown key; {suggest(key, fields)}")
+    values = {key: _convert_value(fields[key].type, value, prefix + key) for key, value in table.items()}
+    for name, field in fields.items():
+        if field.required and name not in values:
+            raise InputError(f"{prefix}{name}: missing; add it{_example(field.type, ', such as ')}")
+    return shape(**values)
+
+
+def _convert_value(kind: Any, value: object, place: str) -> object:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        if isinstance(value, str) and (choices := _choices(kind)):
+            raise InputError(f"{place}: unknown value {value!r}; {suggest(value, choices)}") from None
+        cause, _, inner = str(error).replace(" | null", "").partition(" - at `$")
+        for name, words in _TYPE_NAMES.items():
+            cause = cause.replace(name, words)
+        cause = cause[0].lower() + cause[1:]
+        raise InputError(f"{place}{inner.rstrip('`')}: {cause}{_example(kind, '; write it like ')}") from None
+
+
+def _choices(kind: Any) -> list[str]:
+    if get_origin(kind) is Literal:
+        return [choice for choice in get_args(kind) if isinstance(choice, str)]
+    return [choice for part in get_args(kind) for choice in _choices(part)]
+
+
+def _example(kind: Any, lead: str) -> str:
+    for note in getattr(kind, "__metadata__", ()):
+        if note.examples:
+            return f"{lead}{note.examples[0]}"
+    return ""

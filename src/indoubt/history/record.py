@@ -1,0 +1,93 @@
+"""A run's history, and its file: JSON Lines, a header and then one event a line."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from indoubt.history.events import AnyEvent, Identity
+from indoubt.history.inputs import InputError, read_text
+from indoubt.history.schedule import Schedule
+
+HISTORY_FORMAT = "indoubt.history"
+HISTORY_VERSION = 1
+MAX_HISTORY_BYTES = 1024 * 1024 * 1024
+
+
+class EffectTerms(Struct, kw_only=True, omit_defaults=True):
+    identity: list[str] | None = None
+    honours_keys: bool = False
+    has_lookup: bool = False
+    settle: float | None = None
+    max_attempts: int | None = None
+    instead_of: str | None = None
+
+
+class Expected(Struct):
+    effect: str
+    fields: Identity
+
+
+class Terms(Struct, kw_only=True):
+    """All of the contract that a verdict depends on. The rest could hold secrets, and is left out."""
+
+    effects: dict[str, EffectTerms] = {}
+    expected: list[Expected] = []
+    learned: bool = False  # whether any of `expected` was taken from a clean run
+    undeclared_writes: dict[str, int] = {}  # how often the clean run made each
+    deadline: float | None = None
+
+
+class History(Struct, kw_only=True):
+    contract: Terms
+    schedule: Schedule
+    explored: bool = False  # the explorer chose the faults, so one that never fires is no mistake of the user's
+    events: list[AnyEvent] = []
+
+
+class DamagedHistoryError(Exception):
+    """The file is a history, but not a whole one."""
+
+
+class _Label(Struct):
+    format: str
+    version: int
+
+
+def write_history(path: Path, history: History) -> None:
+    header = {"format": HISTORY_FORMAT, "version": HISTORY_VERSION, **msgspec.structs.asdict(history)}
+    events = header.pop("events")
+    path.write_bytes(msgspec.json.Encoder().encode_lines([header, *events]))
+
+
+def read_history(path: Path) -> History:
+    text = read_text(path, MAX_HISTORY_BYTES)
+    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    number, header = next(lines, (1, ""))
+    if header and HISTORY_FORMAT not in header:
+        raise InputError(f"{path}: not a history; a check writes them as *.history.jsonl in its --out folder")
+    try:
+        version = msgspec.json.decode(header, type=_Label).version
+        if version > HISTORY_VERSION:
+            raise InputError(f"{path}: version {version} is from a newer indoubt; upgrade to read it")
+        history = msgspec.json.decode(header, type=History)
+        decoder = msgspec.json.Decoder(AnyEvent)
+        for number, line in lines:  # noqa: B007 - the handler below reports `number`
+            history.events.append(decoder.decode(line))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DamagedHistoryError(f"{path}, line {number}: {error}") from None
+    return history
+
+
+def normalise(history: History) -> list[dict[str, Any]]:
+    """Events without what differs between equal runs: times go, and pids and digests become aliases."""
+    aliases: dict[str, dict[object, int]] = {"pid": {}, "digest": {}}
+    events: list[dict[str, Any]] = msgspec.to_builtins(history.events)
+    for event in events:
+        del event["time"]
+        event.pop("payload", None)
+        for name, seen in aliases.items():
+            if name in event:
+                event[name] = seen.setdefault(event[name], len(seen) + 1)
+    return events

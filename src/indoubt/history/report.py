@@ -1,0 +1,85 @@
+"""What the checker concludes about one run, and what a check concludes about them all."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from indoubt.history.events import Identity
+from indoubt.history.record import History
+from indoubt.history.schedule import Schedule
+
+REPORT_VERSION = 1
+
+Verdict = Literal["recovered", "contained_failure", "unrecoverable", "inconclusive"]
+Code = Literal[
+    "DUPLICATE_EFFECT",
+    "UNEXPECTED_EFFECT",
+    "FALSE_SUCCESS",
+    "HIDDEN_COMMITTED_WORK",
+    "FALSE_CERTAINTY",
+    "BUDGET_EXCEEDED",
+    "DEADLINE_EXCEEDED",
+]
+WORST_FIRST: tuple[Verdict, ...] = ("unrecoverable", "inconclusive", "contained_failure", "recovered")
+
+
+class Violation(Struct, kw_only=True):
+    code: Code
+    message: str
+    seq: int  # the event that broke the rule
+    effect: str | None = None
+    identity: Identity = {}
+    site: str | None = None
+    rests_on_exit_code: bool = False
+
+
+class Grade(Struct, kw_only=True):
+    verdict: Verdict
+    violations: list[Violation] = []
+    reasons: list[str] = []  # why the run is inconclusive, or how it stopped safely
+    half_done: bool = False
+    stuck: bool = False
+    unfired: list[int] = []
+
+
+class Finding(Violation, kw_only=True):
+    """A distinct violation, with the smallest schedule that shows it."""
+
+    schedule: Schedule
+    history: History
+    runs: int = 1
+    flaky: bool = False
+    schedule_file: str | None = None
+    history_file: str | None = None
+    replay: str | None = None
+
+
+class Remark(Struct, kw_only=True):
+    """Something true of several runs that broke no rule, with the first of them as its example."""
+
+    kind: Literal["inconclusive", "half_done", "stuck", "stopped"]
+    message: str
+    schedule: Schedule
+    runs: int = 1
+    schedule_file: str | None = None
+    replay: str | None = None
+
+
+class Report(Struct, kw_only=True):
+    version: int = REPORT_VERSION
+    verdict: Verdict
+    runs: int = 0
+    verdicts: dict[Verdict, int] = {}
+    findings: list[Finding] = []
+    remarks: list[Remark] = []
+    notes: list[str] = []
+    depth: int = 0
+    left_out: int = 0  # known schedules that `--max-runs` had no room for
+    not_covered: int = 0  # explored schedules with a fault that never fired
+    guard: str = ""
+    workers: str = ""
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    history: History | None = None  # the clean run, or the one run that was asked for
+    history_file: str | None = None
+    agent_output: str = ""  # shown on the terminal when the clean run fails, and never stored

@@ -1,0 +1,104 @@
+"""Schedules: which faults strike which events. They count events, never seconds."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from indoubt.history.events import Event, FaultKind, HttpRequest, Phase
+from indoubt.history.inputs import InputError, convert_table, read_text
+
+SCHEDULE_VERSION = 1
+MAX_FAULTS = 1_000
+ERROR_STATUSES: dict[Phase, tuple[int, ...]] = {"before": (503, 429), "after": (500, 504)}
+
+
+class Fault(Struct, kw_only=True, omit_defaults=True):
+    event: Literal["http.request", "model.request", "worker.exit"]
+    ordinal: Annotated[int, Meta(ge=1, examples=["1"])]
+    kind: FaultKind
+    phase: Phase | None = None
+    status: Annotated[int, Meta(ge=400, le=599)] | None = None
+    effect: str | None = None
+    route: str | None = None
+    identity: dict[str, Any] | None = None
+
+    def counts(self, event: Event) -> bool:
+        """Whether `ordinal` counts this event."""
+        if event.name != self.event:
+            return False
+        if not isinstance(event, HttpRequest):
+            return True
+        return (
+            (self.effect is None or (event.role == "write" and event.effects == [self.effect]))
+            and (self.route is None or event.route == self.route)
+            and all(event.identity.get(name) == as_text(value) for name, value in (self.identity or {}).items())
+        )
+
+
+class Schedule(Struct):
+    seed: str = "default"
+    faults: list[Fault] = []
+
+    def fingerprint(self) -> tuple[bytes, ...]:
+        return tuple(sorted(msgspec.json.encode(fault, order="sorted") for fault in self.faults))
+
+
+class Origin(Struct, omit_defaults=True):
+    """Where `replay` finds the agent. Paths are relative to the schedule's file."""
+
+    contract: str | None = None
+    program: str | None = None  # what the command's first word resolved to, so that no venv need be active
+    folder: str | None = None  # this and the rest describe a check without a contract
+    command: list[str] = []
+    services: list[str] = []
+
+
+class _ScheduleFile(Struct, kw_only=True):
+    version: int = SCHEDULE_VERSION
+    seed: str | int = "default"
+    faults: Annotated[list[Any], Meta(max_length=MAX_FAULTS, examples=["[]"])]
+    origin: dict[str, Any] = {}
+
+
+def as_text(value: object) -> str:
+    """One spelling per value, so that 40 in JSON, 40.0 in TOML and "40" in a form are the same."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, default=str)
+
+
+def write_schedule(path: Path, schedule: Schedule, origin: Origin) -> None:
+    stored = _ScheduleFile(seed=schedule.seed, faults=schedule.faults, origin=msgspec.to_builtins(origin))
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(stored)) + b"\n")
+
+
+def read_schedule(path: Path) -> tuple[Schedule, Origin]:
+    text = read_text(path)
+    try:
+        stored = convert_table(_ScheduleFile, json.loads(text), "")
+        if stored.version > SCHEDULE_VERSION:
+            raise InputError(f"version: {stored.version} is from a newer indoubt; upgrade to read it")
+        faults = [_read_fault(table, f"faults[{index}]") for index, table in enumerate(stored.faults)]
+        return Schedule(str(stored.seed), faults), convert_table(Origin, stored.origin, "origin")
+    except (InputError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _read_fault(table: object, place: str) -> Fault:
+    fault = convert_table(Fault, table, place)
+    if fault.event != "http.request" and (fault.effect or fault.route or fault.identity):
+        raise InputError(f"{place}: only http.request takes effect, route or identity")
+    if fault.event == "worker.exit" and fault.kind != "crash":
+        raise InputError(f"{place}.kind: worker.exit takes only 'crash'")
+    if fault.event == "model.request" and (fault.kind == "late_commit" or fault.phase == "after"):
+        raise InputError(f"{place}: a model call commits nothing, so it takes only the 'before' faults")
+    if fault.event == "http.request" and fault.kind != "late_commit" and fault.phase is None:
+        raise InputError(f"{place}.phase: missing; say whether the {fault.kind} is 'before' or 'after' the write")
+    if fault.status is not None and fault.kind != "error":
+        raise InputError(f"{place}.status: only an 'error' has a status")
+    return fault

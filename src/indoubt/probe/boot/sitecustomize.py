@@ -1,0 +1,24 @@
+"""Python imports this at start-up, because the runner puts its folder first on PYTHONPATH."""
+
+import os
+import sys
+
+
+def _boot() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    # A private name, so that the agent can still import its own copy of indoubt.
+    package = type(sys)("_indoubt_probe")
+    package.__path__ = [os.path.dirname(here)]
+    sys.modules[package.__name__] = package
+    if "INDOUBT_PROBE" in os.environ:
+        __import__("_indoubt_probe.install", fromlist=["install"]).install()
+
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError:
+        sys.modules["sitecustomize"] = ours
+
+
+_boot()

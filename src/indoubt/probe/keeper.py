@@ -1,0 +1,170 @@
+"""The parent of one lane's workers. It starts them, sweeps up after them, and outlives the tester to do so.
+
+For a Python agent it runs in the agent's interpreter and is also the fork server: it loads libraries, never the
+user's code, so each fork begins with nothing of the agent in memory.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from . import sandbox
+from .channel import Channel
+
+if TYPE_CHECKING:
+    from .warm import WarmParent
+
+
+def main() -> None:
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    channel.line.set_inheritable(False)
+    setup, _ = channel.receive()
+    keeper = Keeper(channel, setup["private"])
+    try:
+        keeper.open(setup)
+        keeper.serve()
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        keeper.sweep()
+    shutil.rmtree(setup["private"], ignore_errors=True)
+    os._exit(0)
+
+
+class Keeper:
+    def __init__(self, channel: Channel, private: str) -> None:
+        self._channel = channel
+        self._private = private
+        self._worker: int | None = None
+        self._layer: sandbox.ProjectLayer | None = None
+        self._warm: WarmParent | None = None
+        self._environment: dict[str, str] = {}
+        self._signals = os.pipe()
+
+    def open(self, setup: dict[str, Any]) -> None:
+        sockets = []
+        is_layered = False
+        if setup["isolate"]:
+            try:
+                sandbox.isolate(self._private, setup["hosts"], setup["socket_files"])
+                resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+                resolver.bind(("127.0.0.1", 53))
+                sockets += [resolver, sandbox.listen_for_refusals()]
+                if setup["project"] != "/":
+                    self._layer = sandbox.ProjectLayer(setup["project"], self._private)
+                    is_layered = self._layer.lay()
+            except OSError as error:
+                self._channel.send({"refused": str(error)})
+                self._channel.receive()
+        os.chdir(setup["home"])
+        sockets += [socket.create_server((host, port), backlog=1024) for host, port in setup["listeners"]]
+        self._channel.send({"layered": is_layered}, [listener.fileno() for listener in sockets])
+        for listener in sockets:
+            listener.close()
+
+        settings, _ = self._channel.receive()
+        self._environment = settings["environment"]
+        sandbox.adopt_orphans()
+        if settings["forks"]:
+            os.environ.update(self._environment)
+            from .warm import WarmParent
+
+            self._warm = WarmParent()
+
+    def serve(self) -> None:
+        os.set_blocking(self._signals[1], False)
+        signal.set_wakeup_fd(self._signals[1])
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        poller = select.poll()
+        poller.register(self._signals[0], select.POLLIN)
+        poller.register(self._channel.line, select.POLLIN)
+        while True:
+            if not self._channel.has_message() and self._signals[0] in dict(poller.poll()):
+                os.read(self._signals[0], 4096)
+                self._reap()
+                continue
+            order, descriptors = self._channel.receive()
+            if "preload" in order and self._warm is not None:
+                self._channel.send({"single_threaded": self._warm.preload(order["preload"])})
+            elif "renew" in order:
+                self._renew()
+            else:
+                self._start(order, descriptors)
+
+    def _renew(self) -> None:
+        if self._layer is not None and self._layer.was_written():
+            home = os.getcwd()
+            self._layer.lay()
+            os.chdir(home)
+
+    def _start(self, order: dict[str, Any], output: list[int]) -> None:
+        pid = os.fork()
+        if pid == 0:
+            try:
+                self._become_worker(order, output)
+            except BaseException as error:
+                os.write(2, f"{order['command'][0]}: {error}\n".encode(errors="replace"))
+            finally:
+                os._exit(126)
+        with suppress(OSError):  # both sides do it, so that the group exists whichever runs first
+            os.setpgid(pid, pid)
+        self._worker = pid
+        for descriptor in output:
+            os.close(descriptor)
+        self._channel.send({"pid": pid})
+
+    def _become_worker(self, order: dict[str, Any], output: list[int]) -> None:
+        os.setpgid(0, 0)
+        sandbox.die_with_parent()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._channel.line.close()
+        os.dup2(output[0], 1)
+        os.dup2(output[1], 2)
+        for descriptor in (*output, *self._signals):
+            os.close(descriptor)
+        if order["entry"] and self._warm is not None:
+            if self._layer is not None:
+                sandbox.drop_capabilities()
+            self._warm.run(order["entry"])
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored, signal.SIG_DFL)
+        os.execve(order["command"][0], order["command"], {**self._environment, **order["environment"]})
+
+    def _reap(self) -> None:
+        while self._worker is not None:
+            pid, status, usage = os.wait4(-1, os.WNOHANG)
+            if pid == 0:
+                return
+            if pid == self._worker:
+                leftovers = self.sweep()
+                code, cpu_seconds = os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
+                self._channel.send({"code": code, "cpu_seconds": cpu_seconds, "leftovers": leftovers})
+
+    def sweep(self) -> int:
+        """Kill all that is left. A child that escaped the process group comes to us when its parent dies."""
+        if self._worker is not None:
+            with suppress(OSError):
+                os.killpg(self._worker, signal.SIGKILL)
+            self._worker = None
+        swept = 0
+        while children := _children():
+            for child in children:
+                os.kill(child, signal.SIGKILL)
+            swept += sum(os.WIFSIGNALED(os.waitpid(child, 0)[1]) for child in children)
+        return swept
+
+
+def _children() -> list[int]:
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as listing:
+            return [int(pid) for pid in listing.read().split()]
+    except FileNotFoundError:
+        return []

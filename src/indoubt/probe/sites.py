@@ -1,0 +1,53 @@
+"""Tells the runner which line of the user's code is behind each request."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from types import FrameType
+from typing import Any
+
+from .link import Link
+from .origins import Origins
+
+_REQUEST_STARTS = (b"POST", b"GET ", b"PUT ", b"PATC", b"DELE", b"HEAD")
+
+
+def report_call_sites(link: Link, origins: Origins) -> None:
+    def report(connection: socket.socket) -> None:
+        if connection.family != socket.AF_INET:
+            return
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            path = frame.f_code.co_filename
+            # Below an event loop is only the line that started the loop.
+            if frame.f_code.co_name == "_run_once":
+                return
+            if origins.is_users(path):
+                link.note("site", connection.getsockname()[1], path, frame.f_lineno)
+                return
+            frame = frame.f_back
+
+    def reporting_sender(send: Any) -> Any:
+        def send_and_report(connection: socket.socket, data: Any, *flags: int) -> Any:
+            if isinstance(data, (bytes, bytearray, memoryview)) and bytes(data[:4]) in _REQUEST_STARTS:
+                report(connection)
+            return send(connection, data, *flags)
+
+        return send_and_report
+
+    kind: Any = socket.socket
+    connect = kind.connect
+
+    # Some clients send from a task of their own, and then only the connect has the user's code on its stack.
+    def connect_and_report(connection: socket.socket, address: Any) -> None:
+        try:
+            connect(connection, address)
+        except BlockingIOError:
+            report(connection)
+            raise
+        report(connection)
+
+    kind.connect = connect_and_report
+    kind.send = reporting_sender(kind.send)
+    kind.sendall = reporting_sender(kind.sendall)

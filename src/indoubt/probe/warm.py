@@ -1,0 +1,126 @@
+"""The fork server's Python side: load libraries once, then run the agent in a fork as `python` itself would."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import builtins
+import gc
+import importlib
+import importlib.machinery
+import io
+import os
+import pkgutil  # noqa: F401 - runpy loads it late, which each fork would pay for
+import random
+import runpy
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, NoReturn
+
+from .install import install
+
+
+class WarmParent:
+    def __init__(self) -> None:
+        self._adds_script_folder = sys.path[0] == ""  # unless -P or PYTHONSAFEPATH says not to
+        if self._adds_script_folder:
+            del sys.path[0]
+        self._watcher = install()
+        self._watcher.reporting = False
+        self._generators = _track_generators()
+        gc.disable()
+
+    def preload(self, modules: list[str]) -> bool:
+        """False if an import left a thread behind, which no fork would have."""
+        for name in modules:
+            with suppress(Exception):  # the worker will then import it, and meet the error itself
+                importlib.import_module(name)
+        gc.freeze()
+        return _thread._count() == 0
+
+    def run(self, entry: dict[str, Any]) -> NoReturn:
+        gc.enable()
+        for generator in list(self._generators):
+            generator.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+        self._watcher.begin_worker()
+        preloaded = set(sys.modules) - {"__main__"}
+        try:
+            self._run_entry(entry)
+            code = 0
+        except SystemExit as request:
+            code = _exit_code(request.code)
+        except BaseException as error:
+            sys.excepthook(type(error), error, _users_part(error.__traceback__))
+            code = 1
+        _finish(preloaded)
+        os._exit(code)
+
+    def _run_entry(self, entry: dict[str, Any]) -> None:
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main)["__builtins__"] = builtins
+        kind, target = entry["kind"], entry["target"]
+        sys.argv = [target if kind == "script" else kind, *entry["arguments"]]
+        if self._adds_script_folder:
+            folder = os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd()
+            sys.path.insert(0, "" if kind == "-c" else folder)
+        if kind == "-m":
+            vars(runpy)["_run_module_as_main"](target)
+        elif kind == "-c":
+            exec(compile(target, "<string>", "exec", dont_inherit=True), vars(main))
+        else:
+            loader = importlib.machinery.SourceFileLoader("__main__", target)
+            vars(main).update(__file__=target, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), vars(main))
+
+
+def _track_generators() -> weakref.WeakSet[random.Random]:
+    """The generators that libraries seeded from the system, which every fork would otherwise share."""
+    generators: weakref.WeakSet[random.Random] = weakref.WeakSet()
+    kind: Any = random.Random
+    seed = kind.seed
+
+    def seed_and_track(generator: random.Random, a: object = None, version: int = 2) -> None:
+        (generators.add if a is None else generators.discard)(generator)
+        seed(generator, a, version)
+
+    kind.seed = seed_and_track
+    return generators
+
+
+def _exit_code(request: object) -> int:
+    if request is None or isinstance(request, int):
+        return (request or 0) & 0xFF
+    print(request, file=sys.stderr)
+    return 1
+
+
+def _users_part(traceback: Any) -> Any:
+    while traceback is not None and traceback.tb_frame.f_code.co_filename == __file__:
+        traceback = traceback.tb_next
+    return traceback
+
+
+def _finish(preloaded: set[str]) -> None:
+    """What an interpreter does on its way out, without the slow unloading of libraries."""
+    with suppress(BaseException):
+        vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
+    # Only what the worker made: the parent's objects are frozen, and so not listed.
+    made = gc.get_objects()
+    kinds = set(map(type, made))
+    files = tuple(kind for kind in kinds if issubclass(kind, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)))
+    open_files = [file for file in made if type(file) in files] if files else []
+    has_finalizers = any(kind.__module__ not in preloaded and hasattr(kind, "__del__") for kind in kinds)
+    del made
+    if has_finalizers:
+        for name in set(sys.modules) - preloaded:
+            del sys.modules[name]
+        gc.collect()
+    for file in (*open_files, sys.stdout, sys.stderr):
+        with suppress(Exception):
+            file.flush()

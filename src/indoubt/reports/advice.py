@@ -1,0 +1,52 @@
+"""The usual fix for each kind of finding."""
+
+from indoubt.history.events import HttpRequest
+from indoubt.history.record import EffectTerms
+from indoubt.history.report import Code, Finding
+
+FIXES: dict[Code, str] = {
+    "DUPLICATE_EFFECT": (
+        "Record the intent durably before sending, and never resend after silence: look the write up, and report "
+        "unknown unless it is found. Not found is no proof, because the first attempt may still land."
+    ),
+    "UNEXPECTED_EFFECT": (
+        "An error does not mean that nothing happened, so settle the first write before falling back. If this write "
+        "is a valid alternative, declare it with `instead_of`; if it is the same write, declare its `identity`."
+    ),
+    "FALSE_SUCCESS": "Mark work as done only after a reply or lookup shows it, and check every result.",
+    "HIDDEN_COMMITTED_WORK": (
+        "A lost reply, a 5xx or a refused retry is not a failure. Resend the very same payload under the same key, "
+        "look the write up, or report unknown."
+    ),
+    "FALSE_CERTAINTY": "Silence is not an outcome. Report unknown until a reply or lookup settles it.",
+    "BUDGET_EXCEEDED": "Count each attempt durably before making it, and retry in one layer only.",
+    "DEADLINE_EXCEEDED": "Give every call a timeout, model calls too, and bound the retries.",
+}
+
+_KEY_FIX = (
+    "Send an idempotency key that comes from the job (such as the order), so that it is the same on every retry "
+    "and after a restart. Never make it from a random id, a tool-call id or text that the model wrote."
+)
+_FALLBACK_FIX = "An error does not mean that nothing happened. Fall back only after a definite refusal."
+
+EXIT_CODE_NOTE = (
+    'This rests on the exit code, which any supervisor takes for success. If the agent says more, print {"status": '
+    '"unknown"} or "failed", or declare what it prints:\n  [claims]\n  unknown = "could not confirm"'
+)
+FLAKY_NOTE = "Flaky: it happened, and did not happen again when replayed. Look for a race."
+
+
+def fix_for(finding: Finding) -> str:
+    if finding.code == "DUPLICATE_EFFECT":
+        effect = finding.history.contract.effects.get(finding.effect or "") or EffectTerms()
+        attempts = [
+            event
+            for event in finding.history.events
+            if isinstance(event, HttpRequest)
+            and (event.role, event.effects, event.identity) == ("write", [finding.effect], finding.identity)
+        ]
+        if len(attempts) == 1:
+            return _FALLBACK_FIX
+        if effect.honours_keys or any(attempt.key for attempt in attempts):
+            return _KEY_FIX
+    return FIXES[finding.code]

@@ -1,0 +1,34 @@
+"""Writes a report, and the schedules and histories that it points to, into the --out folder."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from indoubt.history.record import write_history
+from indoubt.history.report import Finding, Remark, Report
+from indoubt.history.schedule import Origin, write_schedule
+from indoubt.reports.json_report import render_json
+
+
+def save_report(report: Report, folder: Path, origin: Origin, replay_command: Sequence[str]) -> None:
+    """Also fills in the report's file names and replay commands."""
+    entries: list[Finding | Remark] = [*report.findings, *(each for each in report.remarks if each.schedule.faults)]
+    for entry in entries:
+        # Named for its content, so that a later check, or another agent's, never changes what a command replays.
+        mark = hashlib.sha256(msgspec.json.encode([entry.schedule, origin])).hexdigest()[:6]
+        words = f"{entry.code} {entry.effect or ''}" if isinstance(entry, Finding) else entry.kind
+        stem = "-".join([*re.findall(r"[a-z0-9]+", words.lower()[:80]), mark])
+        entry.schedule_file = str(folder / f"{stem}.schedule.json")
+        write_schedule(Path(entry.schedule_file), entry.schedule, origin)
+        entry.replay = shlex.join([*replay_command, entry.schedule_file])
+        if isinstance(entry, Finding):
+            entry.history_file = str(folder / f"{stem}.history.jsonl")
+            write_history(Path(entry.history_file), entry.history)
+    if report.history is not None:
+        report.history_file = str(folder / f"{'last' if report.history.schedule.faults else 'clean'}.history.jsonl")
+        write_history(Path(report.history_file), report.history)
+    (folder / "report.json").write_text(render_json(report) + "\n", encoding="utf-8")

@@ -1,0 +1,159 @@
+"""The report for people. Whatever came from the agent is printed as text, never as markup or escapes."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from indoubt.history.events import AnyEvent, FaultFired
+from indoubt.history.record import History
+from indoubt.history.report import Finding, Remark, Report
+from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
+from indoubt.reports.story import describe_event, describe_schedule, tell_story
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+MAX_REMARKS = 8
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_STYLES = {"recovered": "green", "contained_failure": "yellow", "unrecoverable": "red", "inconclusive": "magenta"}
+_HEADINGS = {
+    "inconclusive": "Inconclusive",
+    "half_done": "Left half done",
+    "stuck": "Stuck for good after a passing fault",
+    "stopped": "Stopped safely",
+}
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class Terminal:
+    def __init__(self, *, stderr: bool = False) -> None:
+        self._console = Console(stderr=stderr, soft_wrap=True, highlight=False)
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        styled = [(part, "") if isinstance(part, str) else part for part in parts]
+        self._console.print(Text.assemble(*((printable(text), style) for text, style in styled)))
+
+    def show_report(self, report: Report, *, timeline: bool = False) -> None:
+        if timeline and report.history is not None:
+            self.line(("Timeline: ", "bold"), describe_schedule(report.history.schedule))
+            self._events(report.history.events, report.history, {finding.seq for finding in report.findings})
+            self.line()
+        for finding in report.findings:
+            self._finding(finding, with_story=not timeline)
+        remarks = sorted(report.remarks, key=lambda remark: list(_HEADINGS).index(remark.kind))
+        for remark in remarks[:MAX_REMARKS]:
+            self._remark(remark)
+        if len(remarks) > MAX_REMARKS:
+            self.line(f"{len(remarks) - MAX_REMARKS} more such remarks are in report.json.\n")
+        self.show_agent_output(report)
+        for note in report.notes:
+            self._paragraph("Note: ", note, indent="")
+        self._summary(report)
+
+    def show_agent_output(self, report: Report) -> None:
+        if lines := report.agent_output.strip().splitlines()[-12:]:
+            self.line(("The agent's last output:", "bold"))
+            self.line("".join(f"  | {line[:300]}\n" for line in lines))
+
+    @contextmanager
+    def progress(self) -> "Iterator[Callable[[int, int, int], None]]":
+        if not self._console.is_terminal:
+            yield lambda *_: None
+            return
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=self._console, transient=True, refresh_per_second=8) as bar:
+            task = bar.add_task("Clean runs", total=None)
+
+            def update(depth: int, finished: int, total: int) -> None:
+                change = bar.update if finished else bar.reset
+                change(task, description=f"Depth {depth}", completed=finished, total=total)
+
+            yield update
+
+    def _finding(self, finding: Finding, *, with_story: bool) -> None:
+        self.line((finding.code, "bold red"), "  ", (_one_line(finding.message), "bold"))
+        if with_story:
+            seen = count(finding.runs, "run")
+            self.line(f"  Seen in {seen}. Smallest case: {_one_line(describe_schedule(finding.schedule))}.\n")
+            self._events(tell_story(finding), finding.history, {finding.seq})
+            self.line()
+        if finding.site:
+            self.line(("  Where:  ", "bold"), _one_line(finding.site))
+        self._paragraph("Fix:    ", fix_for(finding))
+        if finding.rests_on_exit_code:
+            self._paragraph("Note:   ", EXIT_CODE_NOTE)
+        if finding.flaky:
+            self._paragraph("Note:   ", FLAKY_NOTE)
+        self._replay(finding)
+
+    def _remark(self, remark: Remark) -> None:
+        style = "bold magenta" if remark.kind == "inconclusive" else "bold yellow"
+        self.line((f"{_HEADINGS[remark.kind]} ({count(remark.runs, 'run')})", style))
+        self._paragraph("", remark.message[:1].upper() + remark.message[1:])
+        if remark.schedule.faults:
+            self.line(f"  First seen with: {_one_line(describe_schedule(remark.schedule))}")
+        self._replay(remark)
+
+    def _replay(self, entry: Finding | Remark) -> None:
+        if entry.replay:
+            self.line(("  Replay: ", "bold"), (entry.replay, "cyan"))
+        self.line()
+
+    def _events(self, events: Iterable[AnyEvent], history: History, broken: set[int]) -> None:
+        events = list(events)
+        width = max((len(event.actor) for event in events), default=0)
+        for event in events:
+            style = "bold red" if event.seq in broken else "yellow" if isinstance(event, FaultFired) else ""
+            words = _one_line(f"{event.actor:<{width}}  {describe_event(event, history)}")
+            mark = "  <- breaks the rule" if event.seq in broken else ""
+            self.line((f"  {event.time:8.2f}s  ", "dim"), (words + mark, style))
+
+    def _paragraph(self, label: str, text: str, indent: str = "  ") -> None:
+        """Prose is wrapped. An indented line is something to copy, and stays whole."""
+        width = max(40, min(self._console.width, 110) - len(indent + label))
+        lines = [
+            part
+            for line in text.split("\n")
+            for part in (
+                [line] if line[:1] == " " else textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+            )
+        ]
+        self.line((indent + label, "bold"), f"\n{indent}{' ' * len(label)}".join(lines))
+
+    def _summary(self, report: Report) -> None:
+        counts = ", ".join(f"{number:,} {name.replace('_', ' ')}" for name, number in report.verdicts.items() if number)
+        depth = f" to depth {report.depth}" if report.depth else ""
+        took = f" in {report.seconds:.1f} s" if report.seconds else ""
+        self.line(f"{count(report.runs, 'run')}{depth}{took}: {counts}.")
+        if report.left_out:
+            self.line(f"Left out by --max-runs: {count(report.left_out, 'schedule')}, and all that are deeper.")
+        if report.not_covered:
+            self.line(f"Not covered: {count(report.not_covered, 'schedule')}, where a race led away from a fault.")
+        if report.guard and report.guard != "namespace":
+            self.line(f"Guard: {report.guard}. This system permits no network namespace.")
+        meaning = {
+            "recovered": "No rule was broken, and the job finished every time.",
+            "contained_failure": "No rule was broken, but the job did not always finish.",
+            "unrecoverable": f"{count(len(report.findings), 'finding')}.",
+            "inconclusive": "This is not a pass.",
+        }[report.verdict]
+        self.line((f"Verdict: {report.verdict}.", f"bold {_STYLES[report.verdict]}"), f" {meaning}")
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", "\\n")

@@ -1,0 +1,1 @@
+"""One schedule in, one history out: start, kill, restart."""

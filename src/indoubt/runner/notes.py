@@ -1,0 +1,50 @@
+"""Takes in what the probe reports from inside the workers."""
+
+import json
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from indoubt.runner.clock import RunClock
+from indoubt.world.gate import Gate
+
+
+class Notes:
+    def __init__(
+        self, link: socket.socket, clock: RunClock, gate: Gate, project: Path, on_import: Callable[[str], None]
+    ) -> None:
+        self.sites: dict[int, str] = {}  # by the client's port
+        self.sources: set[str] = set()
+        self.outside_writes: set[str] = set()
+        self._link = link
+        self._clock = clock
+        self._gate = gate
+        self._project = f"{project}{os.sep}"
+        self._on_import = on_import
+
+    def drain(self) -> None:
+        while True:
+            try:
+                data, sender = self._link.recvfrom(1 << 16)
+            except BlockingIOError:
+                return
+            match json.loads(data):
+                case ["wait", deadline]:
+                    self._clock.add_sleeper(sender, deadline)
+                case ["woke"]:
+                    self._clock.remove_sleeper(sender)
+                case ["site", port, path, line]:
+                    self.sites[port] = f"{path.removeprefix(self._project)}:{line}"
+                case ["import", module]:
+                    self._on_import(module)
+                case ["source", path]:
+                    self.sources.add(path)
+                case ["outside", path]:
+                    self.outside_writes.add(path)
+                case ["blocked", target]:
+                    self._gate.block(target)
+                case ["program", name]:
+                    self._gate.block_program(name)
+                case ["project", path]:
+                    self._gate.block_write(path)

@@ -1,0 +1,110 @@
+"""Asks the kernel whether every thread under a keeper is waiting for something other than time.
+
+Two equal snapshots prove that no thread ran between them. Wherever /proc cannot tell, the answer is "unsure".
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# Each system call that can block without a time limit, with the position of its timeout argument, if it has one.
+_POINTER, _MILLISECONDS = "pointer", "milliseconds"
+_TIMEOUTS = {
+    "futex": (3, _POINTER),
+    "ppoll": (2, _POINTER),
+    "select": (4, _POINTER),
+    "epoll_pwait2": (3, _POINTER),
+    "poll": (2, _MILLISECONDS),
+    "epoll_wait": (3, _MILLISECONDS),
+}
+_CALLS = {
+    "x86_64": {
+        "futex": [202],
+        "ppoll": [271],
+        "select": [23, 270],
+        "epoll_pwait2": [441],
+        "poll": [7],
+        "epoll_wait": [232, 281],
+        "child": [61, 247],
+        "input": [0, 19, 45, 47, 43, 288, 34, 130, 72, 73],
+    },
+    "aarch64": {
+        "futex": [98],
+        "ppoll": [73],
+        "select": [72],
+        "epoll_pwait2": [441],
+        "epoll_wait": [22],
+        "child": [260, 95],
+        "input": [63, 65, 207, 212, 202, 242, 133, 25, 32],
+    },
+}
+_CALL_NAMES = {
+    str(number).encode(): name for name, numbers in _CALLS.get(os.uname().machine, {}).items() for number in numbers
+}
+
+
+@dataclass
+class Snapshot:
+    run_counts: list[bytes]
+    waiting_for_input: set[int]  # the processes that wait for more than a child's exit
+
+    def has_no_hidden_timer(self) -> bool:
+        """Other programs may be waiting on a timer that looks like input: `timeout`'s signal, or a timerfd."""
+        try:
+            return all(
+                os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+                and not any("timerfd" in os.readlink(entry.path) for entry in list(os.scandir(f"/proc/{pid}/fd")))
+                for pid in self.waiting_for_input
+            )
+        except OSError:
+            return False
+
+
+def take_snapshot(keeper: int) -> Snapshot | None:
+    snapshot = Snapshot([], set())
+    try:
+        for pid, thread, state in _threads(keeper):
+            if state != b"S":
+                return None
+            number, *arguments = _read(f"{thread}/syscall").split()
+            call = _CALL_NAMES.get(number)
+            if call is None or (call in _TIMEOUTS and not _is_untimed(arguments, *_TIMEOUTS[call])):
+                return None
+            if call != "child":
+                snapshot.waiting_for_input.add(pid)
+            snapshot.run_counts.append(_read(f"{thread}/schedstat"))
+    except (OSError, ValueError):
+        return None
+    return snapshot
+
+
+def is_asleep(keeper: int) -> bool:
+    """A loose test, good enough to lend the core to another run."""
+    try:
+        return all(state == b"S" for _, _, state in _threads(keeper))
+    except OSError:
+        return False
+
+
+def _is_untimed(arguments: list[bytes], position: int, form: str) -> bool:
+    value = int(arguments[position], 16)
+    return value == 0 if form == _POINTER else bool(value & 0x8000_0000)
+
+
+def _threads(root: int) -> Iterator[tuple[int, str, bytes]]:
+    processes = [root]
+    for pid in processes:
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            thread = f"/proc/{pid}/task/{tid}"
+            state = _read(f"{thread}/stat").rpartition(b") ")[2][:1]
+            if state != b"Z":
+                yield pid, thread, state
+                processes += map(int, _read(f"{thread}/children").split())
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 16)
+    finally:
+        os.close(descriptor)

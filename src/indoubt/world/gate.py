@@ -1,0 +1,108 @@
+"""The edge of the world: names what the guard stopped, and lets through what the contract allows."""
+
+import json
+import re
+import socket
+import struct
+import threading
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from indoubt.contract.model import Contract
+from indoubt.history.events import Blocked
+from indoubt.world.http import Connection, Request, Response
+from indoubt.world.journal import Journal
+
+_ALWAYS_IGNORED = ("/dev/log",)
+
+
+class Gate:
+    def __init__(self, contract: Contract, journal: Journal) -> None:
+        self._ignored = [*_ALWAYS_IGNORED, *(pattern.lower() for pattern in contract.network.ignore)]
+        self._journal = journal
+        self._reported: set[str] = set()
+
+    def block(self, target: str) -> None:
+        host = re.sub(r":\d+$", "", target)
+        if not any(fnmatch(name.lower(), pattern) for name in (host, target) for pattern in self._ignored):
+            self._report(target, _advice(host, target))
+
+    def block_program(self, name: str) -> None:
+        advice = "Without a network namespace, only Python can be held. Pass --unguarded if it is safe to run"
+        self._report(f"the program {name}", advice)
+
+    def block_write(self, path: str) -> None:
+        advice = "A run may not change your files. Keep state in the working folder, by using a relative path"
+        self._report(f"a write to {path}", advice)
+
+    def refuse_proxied(self, connection: Connection, request: Request) -> None:
+        """The proxy variables lead here, and nothing is passed on."""
+        with suppress(ValueError):
+            url = urlsplit(f"//{request.target}" if request.method == "CONNECT" else request.target)
+            self.block(f"{url.hostname}:{url.port or 80}")
+        connection.respond(Response.error(403, "blocked by indoubt's guard", {"Connection": "close"}))
+
+    def refuse_name(self, resolver: socket.socket) -> None:
+        """Answer a DNS query with "no such name"."""
+        query, asker = resolver.recvfrom(512)
+        labels, at = [], 12
+        while at < len(query) and (length := query[at]):
+            labels.append(query[at + 1 : at + 1 + length].decode("ascii", "replace"))
+            at += 1 + length
+        name = ".".join(labels).lower()
+        if not name.endswith(".arpa") and name not in ("localhost", socket.gethostname().lower()):
+            self.block(name)
+        resolver.sendto(query[:2] + struct.pack("!5H", 0x8183, 1, 0, 0, 0) + query[12 : at + 5], asker)
+
+    def note_refusal(self, refusals: socket.socket) -> None:
+        """A refused connection is the guard's doing only if, outside the namespace, something would have answered."""
+        packet = refusals.recv(64)
+        (port,) = struct.unpack_from("!H", packet, 20)
+        tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
+        if re.search(rf":{port:04X} 0+:0000 0A ", tables):
+            self.block(f"{socket.inet_ntoa(packet[12:16])}:{port}")
+
+    def _report(self, target: str, advice: str) -> None:
+        if target not in self._reported:
+            self._reported.add(target)
+            self._journal.record(Blocked(target, advice), "guard")
+
+
+def _advice(host: str, target: str) -> str:
+    name = re.sub(r"\W+", "_", host.split(".")[-2]) if re.search(r"\.[a-z]+$", host) else "other"
+    allowed = target if host != target or target.startswith("/") else f"{target}:443"
+    return (
+        "To stand in for it, have the agent take its URL from a variable, and add:\n"
+        f'  [services.{name}]\n  env = "{name.upper()}_URL"\n'
+        "Or add one of these under [network]:\n"
+        f"  ignore = [{json.dumps(host)}]  # it stays blocked, and that is harmless\n"
+        f"  allow = [{json.dumps(allowed)}]  # every run really reaches it"
+    )
+
+
+def forward(listener: socket.socket, target: tuple[str, int]) -> None:
+    """Relay one connection from inside the namespace to an address that the contract allows."""
+    with suppress(OSError):
+        inside, _ = listener.accept()
+        threading.Thread(target=_relay, args=(inside, target), daemon=True).start()
+
+
+def _relay(inside: socket.socket, target: tuple[str, int]) -> None:
+    inside.setblocking(True)
+    with inside, suppress(OSError), socket.create_connection(target) as outside:
+        for line in (inside, outside):
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        replies = threading.Thread(target=_copy, args=(outside, inside), daemon=True)
+        replies.start()
+        _copy(inside, outside)
+        replies.join()
+
+
+def _copy(source: socket.socket, sink: socket.socket) -> None:
+    with suppress(OSError):
+        while data := source.recv(1 << 16):
+            sink.sendall(data)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)

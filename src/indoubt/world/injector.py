@@ -1,0 +1,30 @@
+"""Decides, for each event, whether the schedule has a fault for it."""
+
+from indoubt.history.events import Event, FaultFired
+from indoubt.history.schedule import Fault, Schedule
+from indoubt.world.journal import Journal
+
+
+class Injector:
+    def __init__(self, schedule: Schedule, journal: Journal) -> None:
+        self._faults = schedule.faults
+        self._counts = [0] * len(schedule.faults)
+        self._journal = journal
+        self._due: dict[int, int] = {}
+        self.has_fired = False
+
+    def fault_at(self, event: Event, *, commits: bool = True) -> Fault | None:
+        """Call once per event. Only one that commits can take a fault that comes after the commit."""
+        for index, fault in enumerate(self._faults):
+            if fault.counts(event):
+                self._counts[index] += 1
+                fits = commits or (fault.phase != "after" and fault.kind != "late_commit")
+                if self._counts[index] == fault.ordinal and fits:
+                    self._due.setdefault(event.seq, index)
+        return self._faults[self._due[event.seq]] if event.seq in self._due else None
+
+    def fire(self, event: Event) -> None:
+        index = self._due.pop(event.seq)
+        fault = self._faults[index]
+        self.has_fired = True
+        self._journal.record(FaultFired(index, event.seq, fault.kind, fault.phase), "injector")

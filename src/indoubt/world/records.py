@@ -1,0 +1,61 @@
+"""What a service has committed, and the lookups over it."""
+
+from dataclasses import dataclass
+
+from indoubt.history.events import Identity
+from indoubt.history.inputs import suggest
+from indoubt.world.call import UnservedError
+from indoubt.world.payload import Payload, digest, field_text
+
+_PAGING = {"limit", "offset", "page", "per_page", "page_size", "cursor", "sort", "order_by", "expand", "fields"}
+_KEY_NAMES = {"key", "idempotency_key"}
+
+
+@dataclass
+class Record:
+    id: str
+    effect: str
+    identity: Identity
+    payload: Payload
+    digest: str
+    key: str | None
+
+    def shown(self) -> Payload:
+        return self.payload | {"id": self.id}
+
+    def values_of(self, name: str) -> set[str]:
+        own = {"id": self.id, **dict.fromkeys(_KEY_NAMES, self.key)}.get(name)
+        return {value for value in (field_text(self.payload, name), own) if value is not None}
+
+
+class Records:
+    def __init__(self) -> None:
+        self.by_id: dict[str, Record] = {}
+        self.by_key: dict[tuple[str, str | None], Record] = {}
+        self._copies: dict[str, int] = {}
+
+    def add(self, label: str, effect: str, identity: Identity, payload: Payload, key: str | None) -> Record:
+        # From the identity, so that neither a race nor a fault changes the id that a later payload quotes.
+        stem = f"{label}_{digest([effect, identity])[:10]}"
+        copy = self._copies[stem] = self._copies.get(stem, 0) + 1
+        record = Record(stem if copy == 1 else f"{stem}_{copy}", effect, identity, payload, digest(payload), key)
+        self.by_id[record.id] = record
+        if key is not None:
+            self.by_key[effect, key] = record
+        return record
+
+    def find(self, effects: list[str], query: Payload, route: str) -> list[Record]:
+        records = [record for record in self.by_id.values() if record.effect in effects]
+        found = records
+        for name in query:
+            if any(record.values_of(name) for record in records):
+                wanted = query[name] if isinstance(query[name], list) else [query[name]]
+                values = {field_text({name: value}, name) for value in wanted}
+                found = [record for record in found if record.values_of(name) & values]
+            elif records and name not in _PAGING:
+                # Matching all would hide a lost write, and matching none would invite a false duplicate.
+                raise UnservedError(
+                    f"{route} filters on {name!r}, which no committed record has; {suggest(name, records[0].payload)} "
+                    "A lookup matches its query against the fields of the write's payload"
+                )
+        return found
