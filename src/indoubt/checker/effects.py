@@ -108,4 +108,6 @@ def _why(first: HttpRequest, second: HttpRequest) -> str:
 
 def _violation(code: Code, write: HttpRequest, seq: int, what: str) -> Violation:
     message = f"{_name(write)} {what}"
-    return Violation(code=code, message=message, seq=seq, effect=write.effects[0], identity=write.identity, site=write.site)
+    return Violation(
+        code=code, message=message, seq=seq, effect=write.effects[0], identity=write.identity, site=write.site
+    )

@@ -28,7 +28,9 @@ def check(args: Namespace) -> int:
     elif args.service and args.command and args.path is None:
         contract = contract_for_command(args.command, args.service, Path.cwd())
     else:
-        raise InputError("give either a contract, or both --service and a command: --service SHOP_URL -- python agent.py")
+        raise InputError(
+            "give either a contract, or both --service and a command: --service SHOP_URL -- python agent.py"
+        )
     options = Options(
         depth=args.depth,
         max_runs=args.max_runs,

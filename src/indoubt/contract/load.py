@@ -159,7 +159,9 @@ def _check_effect(contract: Contract, name: str) -> None:
 
 def _check_routes_differ(contract: Contract) -> None:
     owners = {
-        (name, route): f"services.{name}.reads" for name, service in contract.services.items() for route in service.reads
+        (name, route): f"services.{name}.reads"
+        for name, service in contract.services.items()
+        for route in service.reads
     }
     owners |= {
         (effect.service, effect.lookup): f"effects.{name}.lookup"

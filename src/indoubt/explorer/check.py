@@ -19,6 +19,10 @@ from indoubt.history.report import Grade, Report
 from indoubt.history.schedule import Schedule
 from indoubt.runner.lane import NoNamespaceError, Setup, make_scratch
 from indoubt.runner.program import CannotStartError, resolve_program
+from indoubt.runner.run import Plan
+from indoubt.runner.savepoint import Savepoint, latest_for
+
+MAX_SAVEPOINT_BYTES = 256 * 1024 * 1024
 
 Progress = Callable[[int, int, int], None]  # the depth, its finished runs, and all its runs
 
@@ -89,6 +93,12 @@ class _Check:
         self._tried: set[tuple[bytes, ...]] = set()
         self._depth = self._left_out = 0
         self._baseline: Baseline = learn_baseline(pool)
+        self._savepoints: dict[tuple[bytes, ...], list[Savepoint]] = {}
+        # Only where all lanes look alike, we own the clock, and no state lives elsewhere.
+        setup = pool.setup
+        self._can_resume = (
+            setup.isolate and setup.program.is_python and self._baseline.plan.jumps and not setup.contract.network.allow
+        )
 
     def perform(self) -> Report:
         baseline, schedule = self._baseline, self._options.schedule
@@ -123,17 +133,34 @@ class _Check:
             self._depth += 1
             self._tried.update(schedule.fingerprint() for schedule in schedules)
             frontier = Frontier()
+            saves = self._can_resume and self._depth < self._options.depth
             self._progress(self._depth, 0, len(schedules))
-            for finished, (position, history, graded) in enumerate(self._run_all(schedules), 1):
+            plans = [replace(self._plan_for(schedule), saves=saves) for schedule in schedules]
+            self._savepoints.clear()
+            for finished, (position, history, graded) in enumerate(self._run_plans(plans), 1):
                 self._tally.add(history, graded, position)
                 if self._depth < self._options.depth and not graded.unfired and not _was_cut_short(history):
                     frontier.extend(position, history, redeliver=agent.redeliver, restarts=agent.restarts)
                 self._progress(self._depth, finished, len(schedules))
 
+    def _plan_for(self, schedule: Schedule) -> Plan:
+        parent = Schedule(schedule.seed, schedule.faults[:-1])
+        resume = latest_for(schedule, self._savepoints.get(parent.fingerprint(), ()))
+        return replace(self._baseline.plan, schedule=schedule, resume=resume)
+
     def _run_all(self, schedules: list[Schedule], explored: bool = True) -> Iterator[tuple[int, History, Grade]]:
+        """Each from its very beginning."""
+        return self._run_plans([replace(self._baseline.plan, schedule=each) for each in schedules], explored)
+
+    def _run_plans(self, plans: list[Plan], explored: bool = True) -> Iterator[tuple[int, History, Grade]]:
         terms = self._baseline.history.contract
-        for position, outcome in self._pool.map(replace(self._baseline.plan, schedule=each) for each in schedules):
-            history = History(contract=terms, schedule=schedules[position], explored=explored, events=outcome.events)
+        room = MAX_SAVEPOINT_BYTES
+        for position, outcome in self._pool.map(plans):
+            schedule = plans[position].schedule
+            room -= sum(savepoint.size for savepoint in outcome.savepoints)
+            if plans[position].saves and room > 0:
+                self._savepoints[schedule.fingerprint()] = outcome.savepoints
+            history = History(contract=terms, schedule=schedule, explored=explored, events=outcome.events)
             yield position, history, grade(history)
 
     def _describe(self, report: Report) -> None:

@@ -49,7 +49,7 @@ class Frontier:
         starts = [0, *itertools.accumulate(len(point.strikes) for _, point in points)]
         total = starts[-1]
         chosen = range(total) if total <= most else sorted(random.Random(0).sample(range(total), most))
-        schedules = {}
+        schedules: dict[tuple[bytes, ...], Schedule] = {}
         for number in chosen:
             at = bisect.bisect_right(starts, number) - 1
             parent, point = points[at]

@@ -9,13 +9,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 
-from indoubt.runner.lane import Lane, Setup
-from indoubt.runner.program import CannotStartError
+from indoubt.runner.lane import Chore, Lane, Setup
 from indoubt.runner.run import Outcome, Plan, Run
 
 # A run that sleeps in real time lends its core to another, up to these limits.
 LANES_PER_CORE = 16
 MAX_LANES = 64
+MAX_CHORES = 5_000  # an agent that compiles a new pattern in every run must not grow its parent for ever
 
 
 def count_cores() -> int:
@@ -32,23 +32,32 @@ class Pool:
         self._lanes: list[Lane] = []
         self._free: list[Lane] = []
         self._asleep: set[Lane] = set()
-        self._modules: dict[str, None] = {}  # in the order that workers imported them
+        self._chores: dict[Chore, None] = {}  # in the order that workers did them
+        self._template: Lane | None = None
+        self._template_lock = threading.Lock()
         self._lock = threading.Lock()
         self._is_closed = False
 
     def open(self) -> None:
         """Set up the first lane, which shows whether this system permits the setup at all."""
-        self._free.append(self._take_lane())
+        lane = self._add_lane()
+        if self.setup.isolate:
+            self._template = lane
+        else:
+            self._free.append(lane)
 
     def run_first(self, plan: Plan) -> Outcome:
-        """Run on one lane, while another loads each library as soon as the worker has. That one runs next."""
+        """Run a fresh worker, while another keeper loads each library as soon as that worker has."""
         lane = self._take_lane()
         running = self._threads.submit(self._run_on, lane, plan)
-        other = self._take_lane()
+        follower = self._template or self._take_lane()
         while self.can_fork and not wait([running], timeout=0.005).done:
-            other = self._warm(other)
+            self._warm(follower)
         outcome = running.result()
-        self._free += [lane, other]
+        if self._template is None:
+            self._free += [lane, follower]
+        else:
+            lane.close()  # a new copy of the template is quicker than catching up
         return outcome
 
     def run(self, plan: Plan) -> Outcome:
@@ -83,25 +92,27 @@ class Pool:
         return self._add_lane()
 
     def _add_lane(self) -> Lane:
-        lane = Lane(self.setup)
+        with self._template_lock:
+            if self._template is not None:
+                self._warm(self._template)
+            lane = Lane(self.setup, self._template)
         with self._lock:
             self._lanes.append(lane)
             if self._is_closed:
                 lane.interrupt()
         return lane
 
-    def _warm(self, lane: Lane) -> Lane:
-        try:
-            self.can_fork &= lane.preload(list(self._modules))
-        except CannotStartError:  # an import took the keeper down
-            self.can_fork = False
-            return self._add_lane()
-        return lane
+    def _add_chore(self, chore: Chore) -> None:
+        if len(self._chores) < MAX_CHORES:
+            self._chores.setdefault(chore)
+
+    def _warm(self, lane: Lane) -> None:
+        self.can_fork = self.can_fork and lane.preload(list(self._chores))
 
     def _run_anywhere(self, plan: Plan) -> Outcome:
         lane = self._take_lane()
-        if plan.forks and self.can_fork:
-            lane = self._warm(lane)
+        if plan.forks:
+            self._warm(lane)
         outcome = self._run_on(lane, replace(plan, forks=plan.forks and self.can_fork))
         self._free.append(lane)
         return outcome
@@ -111,6 +122,6 @@ class Pool:
             (self._asleep.add if is_asleep else self._asleep.discard)(lane)
 
         try:
-            return Run(lane, plan, self._modules.setdefault, on_sleep).perform()
+            return Run(lane, plan, self._add_chore, on_sleep).perform()
         finally:
             on_sleep(False)

@@ -44,12 +44,16 @@ class Bell:
 
 class Clock:
     def __init__(self, offset_file: str, link: Link) -> None:
-        with open(offset_file, "rb") as file:
-            self._offset = memoryview(mmap.mmap(file.fileno(), 8, access=mmap.ACCESS_READ)).cast("d")
+        self._offset_file = offset_file
+        self.map_offset()
         self._link = link
         self._spare_bells: list[Bell] = []
         self._bell_numbers = itertools.count()
         os.register_at_fork(after_in_child=self._spare_bells.clear)
+
+    def map_offset(self) -> None:
+        with open(self._offset_file, "rb") as file:
+            self._offset = memoryview(mmap.mmap(file.fileno(), 8, access=mmap.ACCESS_READ)).cast("d")
 
     def time(self) -> float:
         return _real_time() + self._offset[0]
@@ -100,10 +104,8 @@ class Clock:
             return Bell(os.path.join(folder, f"{os.getpid()}.{next(self._bell_numbers)}.{os.urandom(2).hex()}"))
 
     def replace_readings(self) -> None:
-        offset = self._offset
-
         def shifted(read: Any, scale: int) -> Any:
-            return lambda: read() + (offset[0] if scale == 1 else int(offset[0] * scale))
+            return lambda: read() + (self._offset[0] if scale == 1 else int(self._offset[0] * scale))
 
         def shifted_by_id(read: Any, scale: int) -> Any:
             moving = (time.CLOCK_REALTIME, time.CLOCK_MONOTONIC)

@@ -11,9 +11,11 @@ import _thread
 import importlib._bootstrap
 import importlib.machinery
 import os
+import sys
 import threading
 from typing import Any
 
+from . import chores
 from .link import Link
 from .origins import Origins
 
@@ -36,6 +38,7 @@ class ImportWatcher:
             self._watch_loads()
             self._watch_environment()
             self._watch_threads()
+            chores.watch_patterns(self._report)
 
     def begin_worker(self) -> None:
         """What libraries did to the environment in the warm parent is not the agent's doing."""
@@ -72,11 +75,15 @@ class ImportWatcher:
                 module = load(spec)
             finally:
                 self._importing.discard(thread)
-            if self.reporting:
-                self._link.note("import", spec.name)
+            self._report("import", spec.name)
             return module
 
-        bootstrap._load_unlocked = load_and_report
+        def load_and_watch(spec: Any) -> Any:
+            module = load_and_report(spec)
+            chores.watch_module(spec.name, module, self._report, self._is_library)
+            return module
+
+        bootstrap._load_unlocked = load_and_watch
 
     def _watch_threads(self) -> None:
         start = threading.Thread.start
@@ -109,6 +116,16 @@ class ImportWatcher:
             changed(name)
 
         environ.__getitem__, environ.__setitem__, environ.__delitem__ = read_variable, write_variable, delete_variable
+
+    def _report(self, *chore: object) -> None:
+        # What happens during an import will happen in the parent's import too.
+        if self.reporting and _thread.get_ident() not in self._importing:
+            self._link.note("chore", *chore)
+
+    def _is_library(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        path = getattr(module, "__file__", None)
+        return bool(path) and getattr(module, kind.__qualname__, None) is kind and not self._origins.is_users(str(path))
 
     def _stop_if_importing(self) -> None:
         if _thread.get_ident() in self._importing:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from .guard import Guard
 from .imports import ImportWatcher
 from .link import Link, read_settings
 from .origins import Origins
 from .sites import report_call_sites
 
+if TYPE_CHECKING:
+    from .clock import Clock
 
-def install() -> ImportWatcher:
+
+def install() -> tuple[ImportWatcher, Clock | None]:
     settings = read_settings()
     link = Link(settings["link"])
     origins = Origins(settings["entry_package"])
+    clock = None
     if settings["clock"]:
         # Imported here, so that --cold pays for no shortcut.
         from .certificates import defer_certificate_loading
@@ -27,4 +33,4 @@ def install() -> ImportWatcher:
     Guard(link, settings).install()
     watcher = ImportWatcher(link, origins)
     watcher.install(report=bool(settings["clock"]))
-    return watcher
+    return watcher, clock

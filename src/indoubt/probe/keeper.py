@@ -23,76 +23,111 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
-    channel.line.set_inheritable(False)
-    setup, _ = channel.receive()
-    keeper = Keeper(channel, setup["private"])
+    keeper = Keeper(int(sys.argv[1]))
     try:
-        keeper.open(setup)
+        keeper.open()
         keeper.serve()
     except (EOFError, ConnectionError):
         pass
     finally:
         keeper.sweep()
-    shutil.rmtree(setup["private"], ignore_errors=True)
+    keeper.remove_scratch()
     os._exit(0)
 
 
 class Keeper:
-    def __init__(self, channel: Channel, private: str) -> None:
-        self._channel = channel
-        self._private = private
+    def __init__(self, line: int) -> None:
+        self._connect(line)
+        self._setup: dict[str, Any] = self._channel.receive()[0]
+        self._is_copy = False
         self._worker: int | None = None
         self._layer: sandbox.ProjectLayer | None = None
         self._warm: WarmParent | None = None
         self._environment: dict[str, str] = {}
-        self._signals = os.pipe()
 
-    def open(self, setup: dict[str, Any]) -> None:
-        sockets = []
-        is_layered = False
+    def open(self) -> None:
+        setup = self._setup
         if setup["isolate"]:
             try:
-                sandbox.isolate(self._private, setup["hosts"], setup["socket_files"])
-                resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-                resolver.bind(("127.0.0.1", 53))
-                sockets += [resolver, sandbox.listen_for_refusals()]
+                sandbox.isolate(setup["private"], setup["hosts"], setup["socket_files"])
                 if setup["project"] != "/":
-                    self._layer = sandbox.ProjectLayer(setup["project"], self._private)
-                    is_layered = self._layer.lay()
+                    self._layer = sandbox.ProjectLayer(setup["project"], setup["private"])
+                    self._layer.lay()
             except OSError as error:
                 self._channel.send({"refused": str(error)})
                 self._channel.receive()
-        os.chdir(setup["home"])
-        sockets += [socket.create_server((host, port), backlog=1024) for host, port in setup["listeners"]]
-        self._channel.send({"layered": is_layered}, [listener.fileno() for listener in sockets])
-        for listener in sockets:
-            listener.close()
-
+        self._hand_over_sockets()
         settings, _ = self._channel.receive()
         self._environment = settings["environment"]
-        sandbox.adopt_orphans()
         if settings["forks"]:
             os.environ.update(self._environment)
             from .warm import WarmParent
 
             self._warm = WarmParent()
 
-    def serve(self) -> None:
+    def remove_scratch(self) -> None:
+        """The tester would do it too, unless it was killed."""
+        if not self._is_copy:
+            shutil.rmtree(os.path.dirname(self._setup["private"]), ignore_errors=True)
+
+    def _connect(self, line: int) -> None:
+        os.set_inheritable(line, False)
+        self._channel = Channel(socket.socket(fileno=line))
+        self._signals = os.pipe()
         os.set_blocking(self._signals[1], False)
         signal.set_wakeup_fd(self._signals[1])
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        poller = select.poll()
-        poller.register(self._signals[0], select.POLLIN)
-        poller.register(self._channel.line, select.POLLIN)
+        self._poller = select.poll()
+        self._poller.register(self._signals[0], select.POLLIN)
+        self._poller.register(line, select.POLLIN)
+        sandbox.adopt_orphans()
+
+    def _disconnect(self) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._channel.line.close()
+        for descriptor in self._signals:
+            os.close(descriptor)
+
+    def _hand_over_sockets(self) -> None:
+        """They are made here, inside the namespace, and served by the runner outside it."""
+        os.chdir(self._setup["home"])
+        sockets = [socket.create_server((host, port), backlog=1024) for host, port in self._setup["listeners"]]
+        self._setup["listeners"] = [listener.getsockname() for listener in sockets]
+        if self._setup["isolate"]:
+            resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+            resolver.bind(("127.0.0.1", 53))
+            sockets = [resolver, sandbox.listen_for_refusals(), *sockets]
+        self._channel.send({"pid": os.getpid()}, [listener.fileno() for listener in sockets])
+        for listener in sockets:
+            listener.close()
+
+    def _copy(self, folder: str, line: int) -> None:
+        """Fork into the keeper of another lane, which then need not load the libraries again."""
+        if os.fork():
+            os.close(line)
+            return
+        self._is_copy = True
+        self._disconnect()
+        self._connect(line)
+        sandbox.isolate_copy(self._setup["private"], folder, self._setup["hosts"])
+        if self._layer is not None:
+            self._layer.lay()
+        if self._warm is not None:
+            self._warm.move_to_new_lane()
+        self._hand_over_sockets()
+
+    def serve(self) -> None:
         while True:
-            if not self._channel.has_message() and self._signals[0] in dict(poller.poll()):
+            if not self._channel.has_message() and self._signals[0] in dict(self._poller.poll()):
                 os.read(self._signals[0], 4096)
                 self._reap()
                 continue
             order, descriptors = self._channel.receive()
             if "preload" in order and self._warm is not None:
                 self._channel.send({"single_threaded": self._warm.preload(order["preload"])})
+            elif "copy" in order:
+                self._copy(order["copy"], descriptors[0])
             elif "renew" in order:
                 self._renew()
             else:
@@ -100,9 +135,8 @@ class Keeper:
 
     def _renew(self) -> None:
         if self._layer is not None and self._layer.was_written():
-            home = os.getcwd()
             self._layer.lay()
-            os.chdir(home)
+            os.chdir(self._setup["home"])
 
     def _start(self, order: dict[str, Any], output: list[int]) -> None:
         pid = os.fork()
@@ -123,15 +157,12 @@ class Keeper:
     def _become_worker(self, order: dict[str, Any], output: list[int]) -> None:
         os.setpgid(0, 0)
         sandbox.die_with_parent()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._channel.line.close()
-        os.dup2(output[0], 1)
-        os.dup2(output[1], 2)
-        for descriptor in (*output, *self._signals):
+        self._disconnect()
+        for target, descriptor in enumerate(output, 1):
+            os.dup2(descriptor, target)
             os.close(descriptor)
         if order["entry"] and self._warm is not None:
-            if self._layer is not None:
+            if self._setup["isolate"]:
                 sandbox.drop_capabilities()
             self._warm.run(order["entry"])
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):

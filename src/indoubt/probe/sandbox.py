@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import shutil
 import socket
 import stat
 import struct
@@ -61,12 +62,7 @@ def isolate(private: str, hosts: dict[str, str], allowed: list[str]) -> None:
             _write(f"/proc/self/{name}", text)
     _mount(None, "/", _RECURSIVE | _PRIVATE)
 
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-        for number, address in enumerate(hosts.values()):
-            if not address.startswith("127."):
-                request = struct.pack("16sH2x4s16x", b"lo:%d" % number, socket.AF_INET, socket.inet_aton(address))
-                fcntl.ioctl(control, _SET_ADDRESS, request)
+    _raise_loopback(hosts)
 
     # A socket file is reachable from any network namespace: a database's, Docker's, the resolver's.
     for path in outside_sockets - {os.path.realpath(path) for path in allowed}:
@@ -83,6 +79,22 @@ def isolate(private: str, hosts: dict[str, str], allowed: list[str]) -> None:
         if os.path.exists(f"/etc/{name}"):
             _write(os.path.join(private, name), text)
             _mount(os.path.join(private, name), f"/etc/{name}", _BIND)
+
+
+def isolate_copy(private: str, own_folder: str, hosts: dict[str, str]) -> None:
+    """In a fork of an isolated keeper: a network and a folder of its own, at the very same ports and paths."""
+    _call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
+    _raise_loopback(hosts)
+    _mount(own_folder, private, _BIND)
+
+
+def _raise_loopback(hosts: dict[str, str]) -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        for number, address in enumerate(hosts.values()):
+            if not address.startswith("127."):
+                request = struct.pack("16sH2x4s16x", b"lo:%d" % number, socket.AF_INET, socket.inet_aton(address))
+                fcntl.ioctl(control, _SET_ADDRESS, request)
 
 
 def listen_for_refusals() -> socket.socket:
@@ -104,31 +116,30 @@ def listen_for_refusals() -> socket.socket:
 
 
 class ProjectLayer:
-    """An agent that keeps state beside its script gets a fresh copy for each run, and the real files stay as they are."""
+    """Each run may write beside its script, and the real files stay as they are."""
 
     def __init__(self, project: str, private: str) -> None:
         self._project = project
         self._private = private
         self._layers = 0
 
-    def lay(self) -> bool:
-        """False if the folder could only be made read-only."""
+    def lay(self) -> None:
+        """Where the kernel refuses an overlay, the folder is made read-only instead."""
         os.chdir(self._private)
         if self._layers:
             _call("umount2", self._project, _DETACH)
+            shutil.rmtree(f"layers/{self._layers}", ignore_errors=True)
         self._layers += 1
         # Left as they are: our own folder, and a virtual environment, which would lose its bytecode with every run.
         inside = [path for path in (self._private, sys.prefix) if path.startswith(self._project + os.sep)]
         kept = {path: os.open(path, os.O_PATH) for path in inside}
-        is_layered = self._mount_overlay()
-        if not is_layered:
+        if not self._mount_overlay():
             _mount(self._project, self._project, _BIND | _RECURSIVE)
             locked = os.statvfs(self._project).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
             _mount(None, self._project, _BIND | _REMOUNT | _READ_ONLY | locked)
         for path, descriptor in kept.items():
             _mount(f"/proc/self/fd/{descriptor}", path, _BIND | _RECURSIVE)
             os.close(descriptor)
-        return is_layered
 
     def was_written(self) -> bool:
         return bool(os.listdir(os.path.join(self._private, f"layers/{self._layers}/upper")))

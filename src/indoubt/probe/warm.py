@@ -6,7 +6,6 @@ import _thread
 import atexit
 import builtins
 import gc
-import importlib
 import importlib.machinery
 import io
 import os
@@ -20,6 +19,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
+from . import chores
 from .install import install
 
 
@@ -28,18 +28,24 @@ class WarmParent:
         self._adds_script_folder = sys.path[0] == ""  # unless -P or PYTHONSAFEPATH says not to
         if self._adds_script_folder:
             del sys.path[0]
-        self._watcher = install()
+        self._watcher, self._clock = install()
         self._watcher.reporting = False
         self._generators = _track_generators()
         gc.disable()
+        self.preload([])
 
-    def preload(self, modules: list[str]) -> bool:
+    def preload(self, work: list[list[Any]]) -> bool:
         """False if an import left a thread behind, which no fork would have."""
-        for name in modules:
-            with suppress(Exception):  # the worker will then import it, and meet the error itself
-                importlib.import_module(name)
+        for chore in work:
+            with suppress(BaseException):  # the worker will then do it, and meet the error itself
+                chores.perform(*chore)
+        self._preloaded = set(sys.modules) - {"__main__"}
         gc.freeze()
         return _thread._count() == 0
+
+    def move_to_new_lane(self) -> None:
+        if self._clock is not None:
+            self._clock.map_offset()
 
     def run(self, entry: dict[str, Any]) -> NoReturn:
         gc.enable()
@@ -48,7 +54,6 @@ class WarmParent:
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
         self._watcher.begin_worker()
-        preloaded = set(sys.modules) - {"__main__"}
         try:
             self._run_entry(entry)
             code = 0
@@ -57,7 +62,7 @@ class WarmParent:
         except BaseException as error:
             sys.excepthook(type(error), error, _users_part(error.__traceback__))
             code = 1
-        _finish(preloaded)
+        _finish(self._preloaded)
         os._exit(code)
 
     def _run_entry(self, entry: dict[str, Any]) -> None:

@@ -130,7 +130,9 @@ class Terminal:
             part
             for line in text.split("\n")
             for part in (
-                [line] if line[:1] == " " else textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+                [line]
+                if line[:1] == " "
+                else textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
             )
         ]
         self.line((indent + label, "bold"), f"\n{indent}{' ' * len(label)}".join(lines))

@@ -1,6 +1,7 @@
 """The runner's side of the virtual clock: one per run, continuous across restarts."""
 
 import mmap
+import os
 import socket
 import struct
 import time
@@ -11,13 +12,23 @@ class RunClock:
     def __init__(self, shared_offset: mmap.mmap, link: socket.socket, shift_seconds: float) -> None:
         self._shared_offset = shared_offset
         self._link = link
+        self._bells = os.path.join(os.path.dirname(link.getsockname()), "bells")
         self._offset = 0.0
-        self._deadlines: dict[str, float] = {}  # by the address of the waiting thread's bell
+        self._deadlines: dict[str, float] = {}  # by the name of the waiting thread's bell
         self.advance(shift_seconds)
         self._start = time.monotonic() + shift_seconds
 
     def now(self) -> float:
         return time.monotonic() + self._offset - self._start
+
+    def save(self) -> tuple[float, float]:
+        return self._start, self.now()
+
+    def restore(self, saved: tuple[float, float]) -> None:
+        """Go back to that moment, so that the times which earlier workers wrote down are still recent."""
+        self._start, now = saved
+        self._offset = self._start + now - time.monotonic()
+        self.advance(0)
 
     def advance(self, seconds: float) -> None:
         self._offset += max(0.0, seconds)
@@ -45,5 +56,5 @@ class RunClock:
         for bell in due:
             del self._deadlines[bell]
             with suppress(OSError):  # its process may be gone
-                self._link.sendto(b"!", bell)
+                self._link.sendto(b"!", f"{self._bells}/{bell}")
         return bool(due)

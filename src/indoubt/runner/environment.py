@@ -47,10 +47,12 @@ def base_variables(contract: Contract, home: Path, temporary: Path) -> dict[str,
 
 
 def address_variables(
-    contract: Contract, urls: dict[str, str], model_url: str, proxy_url: str, direct: Iterable[str]
+    contract: Contract, urls: dict[str, str], model_url: str, proxy_url: str | None, direct: Iterable[str]
 ) -> dict[str, str]:
-    proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), proxy_url)
-    proxies["NO_PROXY"] = ",".join(["127.0.0.1", "localhost", *direct])
+    proxies = {}
+    if proxy_url is not None:
+        no_proxy = ",".join(["127.0.0.1", "localhost", *direct])
+        proxies = {"HTTP_PROXY": proxy_url, "HTTPS_PROXY": proxy_url, "NO_PROXY": no_proxy}
     return {
         **proxies,
         **{name.lower(): value for name, value in proxies.items()},

@@ -13,7 +13,8 @@ import stat
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,16 @@ from indoubt.probe.channel import Channel
 from indoubt.probe.link import SETTINGS_VARIABLE
 from indoubt.runner.environment import address_variables, base_variables
 from indoubt.runner.program import CannotStartError, Program
+from indoubt.runner.savepoint import Files, read_files, write_files
 
 FORKED_HASH_SEED = "0"
 
+Chore = tuple[str | int, ...]  # an import, or other work that a fork server can do once for all its workers
+
 _START_KEEPER = "import _indoubt_probe.keeper as keeper; keeper.main()"
 _KEEPER_PATIENCE_SECONDS = 120
+_KEEPER_EXIT_SECONDS = 2
+_EMPTIED = ("home", "tmp", "bells")
 
 
 class NoNamespaceError(Exception):
@@ -61,56 +67,85 @@ def make_scratch() -> Path:
 
 
 class Lane:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, template: "Lane | None" = None) -> None:
+        """With a template, which must be isolated and never run anything, the keeper is a fork of that lane's."""
         self.setup = setup
         self.folder = Path(tempfile.mkdtemp(prefix="", dir=setup.scratch))
         self.home = self.folder / "home"
-        self.preloaded = 0
-        self.services: dict[str, socket.socket] = {}
-        self.forwards: dict[tuple[str, int], socket.socket] = {}
+        self.preloaded: int = template.preloaded if template else 0
         self.resolver: socket.socket | None = None
         self.refusals: socket.socket | None = None
         self._sockets: list[socket.socket] = []
-        self._made_by_imports: set[str] = set()
-        for name in ("home", "tmp", "bells"):
-            (self.folder / name).mkdir()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._allowed = [target.rpartition(":") for target in setup.contract.network.allow if target[0] != "/"]
+        self._hosts = {host: _inner_address(host, number) for number, (host, _, _) in enumerate(self._allowed)}
+        for name in _EMPTIED:
+            if template:
+                shutil.copytree(template.folder / name, self.folder / name, symlinks=True)
+            else:
+                (self.folder / name).mkdir()
+        self._keep_present_files()
         self.link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.link.bind(str(self.folder / "link"))
         self.link.setblocking(False)
         with open(self.folder / "clock", "w+b") as file:
             file.truncate(8)
             self.clock_offset = mmap.mmap(file.fileno(), 8)
-        self._start_keeper()
+        ours, theirs = socket.socketpair()
+        ours.settimeout(_KEEPER_PATIENCE_SECONDS)
+        self.channel = Channel(ours)
+        self._log: Path = template._log if template else self.folder / "keeper.log"
         try:
-            self._open_keeper()
+            if template:
+                with theirs:
+                    template.tell({"copy": str(self.folder)}, (theirs.fileno(),))
+                self._take_sockets(*self.hear())
+            else:
+                self._start_keeper(theirs)
         except BaseException:
             self.close()
             raise
 
-    def ask(self, order: dict[str, Any], descriptors: tuple[int, ...] = ()) -> tuple[dict[str, Any], list[int]]:
-        try:
+    def tell(self, order: dict[str, Any], descriptors: tuple[int, ...] = ()) -> None:
+        with self._expecting_keeper():
             self.channel.send(order, descriptors)
+
+    def hear(self) -> tuple[dict[str, Any], list[int]]:
+        with self._expecting_keeper():
             return self.channel.receive()
+
+    @contextmanager
+    def _expecting_keeper(self) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, OSError):
-            log = self.folder / "keeper.log"
-            last_words = log.read_text(errors="replace").strip()[-2000:] if log.exists() else ""
+            last_words = ""
+            with suppress(OSError):
+                last_words = self._log.read_text(errors="replace").strip()[-2000:]
             raise CannotStartError(f"the workers' parent process stopped answering. {last_words}") from None
 
-    def preload(self, modules: list[str]) -> bool:
-        """Have the keeper import those of `modules` that are new to it. False if it is now unsafe to fork."""
-        new = modules[self.preloaded :]
+    def preload(self, chores: list[Chore]) -> bool:
+        """Have the keeper do those of `chores` that are new to it. False if it is now unsafe to fork."""
+        new = chores[self.preloaded :]
         if not new:
             return True
         self.preloaded += len(new)
         self._empty()
-        answer, _ = self.ask({"preload": new})
-        # A fork will not make these again, so they stay.
-        self._made_by_imports = {str(path) for name in ("home", "tmp") for path in (self.folder / name).rglob("*")}
+        self.tell({"preload": new})
+        answer, _ = self.hear()
+        self._keep_present_files()
         return bool(answer["single_threaded"])
 
-    def prepare(self) -> None:
+    def save_files(self) -> Files | None:
+        was_project_written = any(self.folder.glob("layers/*/upper/*"))
+        return None if was_project_written else read_files(self.folder, ("home", "tmp"))
+
+    def prepare(self, saved: Files | None) -> None:
         self._empty()
-        self.channel.send({"renew": True})
+        self.tell({"renew": True})
+        if saved is not None:
+            write_files(self.folder, saved)
+            return
         contract = self.setup.contract
         for pattern in contract.agent.files:
             for source in contract.folder.glob(pattern):
@@ -128,80 +163,90 @@ class Lane:
 
     def close(self) -> None:
         self.interrupt()
-        try:
-            self.keeper.wait(2)
-        except subprocess.TimeoutExpired:  # deep in an import, and so without workers
-            self.keeper.kill()
-            self.keeper.wait()
-        for resource in (self.channel.line, self.link, self.clock_offset, *self._sockets):
-            resource.close()
+        if self._process is not None:
+            try:
+                self._process.wait(_KEEPER_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:  # deep in an import, and so without workers
+                self._process.kill()
+                self._process.wait()
+        self.clock_offset.close()
+        for line in (self.channel.line, self.link, *self._sockets):
+            line.close()
+
+    def _keep_present_files(self) -> None:
+        """Libraries made them as they loaded, and a fork will not make them again."""
+        self._kept_files = {str(path) for name in _EMPTIED for path in (self.folder / name).rglob("*")}
 
     def _empty(self) -> None:
-        for name in ("home", "tmp", "bells"):
-            empty_folder(str(self.folder / name), self._made_by_imports)
+        for name in _EMPTIED:
+            empty_folder(str(self.folder / name), self._kept_files)
 
-    def _start_keeper(self) -> None:
-        setup = self.setup
-        self._variables = base_variables(setup.contract, self.home, self.folder / "tmp")
-        variables = {"PYTHONHASHSEED": FORKED_HASH_SEED} | self._variables
+    def _forward_targets(self) -> list[tuple[str, int]]:
+        return sorted({(host, int(port)) for host, _, port in self._allowed}) if self.setup.isolate else []
+
+    def _start_keeper(self, line: socket.socket) -> None:
+        setup, contract = self.setup, self.setup.contract
+        variables = base_variables(contract, self.home, self.folder / "tmp")
+        own_variables = {"PYTHONHASHSEED": FORKED_HASH_SEED} | variables
         if not setup.can_fork:
-            variables.pop("PYTHONHOME", None)
-        ours, theirs = socket.socketpair()
-        ours.settimeout(_KEEPER_PATIENCE_SECONDS)
+            own_variables.pop("PYTHONHOME", None)
         interpreter = setup.program.interpreter if setup.can_fork else [sys.executable]
-        with theirs, open(self.folder / "keeper.log", "wb") as log:
-            self.keeper = subprocess.Popen(
-                [*interpreter, "-c", _START_KEEPER, str(theirs.fileno())],
-                env=variables,
+        with line, open(self._log, "wb") as log:
+            self._process = subprocess.Popen(
+                [*interpreter, "-c", _START_KEEPER, str(line.fileno())],
+                env=own_variables,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[line.fileno()],
                 start_new_session=True,  # Ctrl-C is for the tester alone, and the keeper cleans up after it
             )
-        self.channel = Channel(ours)
-
-    def _open_keeper(self) -> None:
-        setup, contract = self.setup, self.setup.contract
-        allowed = [target.rpartition(":") for target in contract.network.allow if not target.startswith("/")]
-        hosts = {host: _inner_address(host, number) for number, (host, _, _) in enumerate(allowed)}
-        targets = sorted({(host, int(port)) for host, _, port in allowed}) if setup.isolate else []
-        forwarded = {(hosts[host], port): (host, port) for host, port in targets}
-        answer, descriptors = self.ask(
+        forwards = [(self._hosts[host], port) for host, port in self._forward_targets()]
+        self.tell(
             {
                 "private": str(self.folder),
                 "home": str(self.home),
                 "project": str(contract.folder),
                 "isolate": setup.isolate,
-                "hosts": hosts,
-                "socket_files": [target for target in contract.network.allow if target.startswith("/")],
-                "listeners": [*forwarded, *[("127.0.0.1", 0)] * (len(contract.services) + 2)],
+                "hosts": self._hosts,
+                "socket_files": [target for target in contract.network.allow if target[0] == "/"],
+                "listeners": [*forwards, *[("127.0.0.1", 0)] * (len(contract.services) + 2)],
             }
         )
+        self._take_sockets(*self.hear())
+        urls = {name: _url(listener) for name, listener in self.services.items()}
+        # Python in a namespace is held twice over already, and proxy variables change how its clients connect.
+        proxy = None if setup.isolate and setup.program.is_python else _url(self.proxy)
+        variables |= address_variables(contract, urls, _url(self.model), proxy, self._hosts)
+        variables[SETTINGS_VARIABLE] = json.dumps(self._probe_settings())
+        self.tell({"environment": variables, "forks": setup.can_fork})
+
+    def _take_sockets(self, answer: dict[str, Any], descriptors: list[int]) -> None:
         if "refused" in answer:
             raise NoNamespaceError(answer["refused"])
+        self.keeper_pid: int = answer["pid"]
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         sockets = iter(self._sockets)
-        if setup.isolate:
+        if self.setup.isolate:
             self.resolver, self.refusals = next(sockets), next(sockets)
-        self.forwards = {target: next(sockets) for target in forwarded.values()}
-        self.services = {name: next(sockets) for name in contract.services}
+        self.forwards = {target: next(sockets) for target in self._forward_targets()}
+        self.services = {name: next(sockets) for name in self.setup.contract.services}
         self.model, self.proxy = sockets
-        settings = {
+
+    def _probe_settings(self) -> dict[str, Any]:
+        setup = self.setup
+        stand_ins = [*self.services.values(), self.model, self.proxy]
+        return {
             "link": str(self.folder / "link"),
             "clock": None if setup.cold else str(self.folder / "clock"),
             "private": str(self.folder),
-            "project": str(contract.folder),
+            "project": str(setup.contract.folder),
             "isolated": setup.isolate,
             "unguarded": setup.unguarded,
-            "allowed": contract.network.allow,
+            "allowed": [*setup.contract.network.allow, *(_url(own).removeprefix("http://") for own in stand_ins)],
             "entry_package": setup.program.entry_package,
         }
-        urls = {name: _url(listener) for name, listener in self.services.items()}
-        variables = self._variables | address_variables(contract, urls, _url(self.model), _url(self.proxy), hosts)
-        variables[SETTINGS_VARIABLE] = json.dumps(settings)
-        self.channel.send({"environment": variables, "forks": setup.can_fork})
 
 
 def empty_folder(folder: str, kept: set[str]) -> None:

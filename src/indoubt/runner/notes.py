@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from indoubt.runner.clock import RunClock
+from indoubt.runner.lane import Chore
 from indoubt.world.gate import Gate
 
 
 class Notes:
     def __init__(
-        self, link: socket.socket, clock: RunClock, gate: Gate, project: Path, on_import: Callable[[str], None]
+        self, link: socket.socket, clock: RunClock, gate: Gate, project: Path, on_chore: Callable[[Chore], None]
     ) -> None:
         self.sites: dict[int, str] = {}  # by the client's port
         self.sources: set[str] = set()
@@ -21,7 +22,7 @@ class Notes:
         self._clock = clock
         self._gate = gate
         self._project = f"{project}{os.sep}"
-        self._on_import = on_import
+        self._on_chore = on_chore
 
     def drain(self) -> None:
         while True:
@@ -31,13 +32,13 @@ class Notes:
                 return
             match json.loads(data):
                 case ["wait", deadline]:
-                    self._clock.add_sleeper(sender, deadline)
+                    self._clock.add_sleeper(os.path.basename(sender), deadline)
                 case ["woke"]:
-                    self._clock.remove_sleeper(sender)
+                    self._clock.remove_sleeper(os.path.basename(sender))
                 case ["site", port, path, line]:
                     self.sites[port] = f"{path.removeprefix(self._project)}:{line}"
-                case ["import", module]:
-                    self._on_import(module)
+                case ["chore", *chore]:
+                    self._on_chore(tuple(chore))
                 case ["source", path]:
                     self.sources.add(path)
                 case ["outside", path]:

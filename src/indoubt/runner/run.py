@@ -1,6 +1,7 @@
 """One run: its workers, one after another, in a world of their own."""
 
 import os
+import pickle
 import signal
 import time
 import zlib
@@ -14,11 +15,12 @@ from indoubt.contract.model import seconds
 from indoubt.history.events import AnyEvent, Claim, RunEnd, WorkerExit, WorkerKill, WorkerStart
 from indoubt.history.schedule import Schedule
 from indoubt.runner.clock import RunClock
-from indoubt.runner.lane import Lane
+from indoubt.runner.lane import Chore, Lane
 from indoubt.runner.notes import Notes
 from indoubt.runner.output import MAX_OUTPUT_BYTES, ClaimReader, Stream
 from indoubt.runner.patience import Patience
 from indoubt.runner.program import CannotStartError
+from indoubt.runner.savepoint import Savepoint
 from indoubt.world.call import Lessons, Sighting
 from indoubt.world.gate import Gate, forward
 from indoubt.world.http import Connection, Request, Server
@@ -35,6 +37,8 @@ RESTART_PAUSE_SECONDS = 1.0
 MAX_SILENCE_SECONDS = {False: 30.0, True: 120.0}
 MAX_RUN_SECONDS = 600.0
 
+_World = tuple[Journal, dict[str, ServiceStandIn], ModelStandIn]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -43,12 +47,15 @@ class Plan:
     forks: bool = False
     jumps: bool = False
     shift_seconds: float = 0.0
+    resume: Savepoint | None = None
+    saves: bool = False
 
 
 @dataclass
 class Outcome:
     events: list[AnyEvent]
     cpu_seconds: float
+    savepoints: list[Savepoint]
     # The rest may hold secrets. It is for comparing clean runs, and stays in memory.
     output: str
     sightings: list[Sighting]
@@ -60,23 +67,23 @@ class Outcome:
 
 class Run:
     def __init__(
-        self, lane: Lane, plan: Plan, on_import: Callable[[str], None], on_sleep: Callable[[bool], None]
+        self, lane: Lane, plan: Plan, on_chore: Callable[[Chore], None], on_sleep: Callable[[bool], None]
     ) -> None:
-        lane.prepare()
+        resume = plan.resume
+        lane.prepare(resume.files if resume else None)
         self._lane, self._plan = lane, plan
         self._contract = contract = lane.setup.contract
         self._reactor = Reactor()
         self._clock = RunClock(lane.clock_offset, lane.link, plan.shift_seconds)
-        self._journal = journal = Journal(self._clock.now)
+        self._deadline = resume.deadline if resume else seconds(contract.agent.deadline)
+        self._savepoints = [resume] if resume else []
+        self._journal, self._services, self._model = self._resume_world(resume) if resume else self._new_world()
+        journal = self._journal
         self._injector = Injector(plan.schedule, journal)
+        self._injector.catch_up(journal.events)
         self._wire = Wire(journal, self._injector, self._kill)
         self._gate = Gate(contract, journal)
-        self._notes = Notes(lane.link, self._clock, self._gate, contract.folder, on_import)
-        self._services = {
-            name: ServiceStandIn(name, contract, plan.lessons, journal, keep_payloads=lane.setup.keep_payloads)
-            for name in contract.services
-        }
-        self._model = ModelStandIn(contract.model, plan.schedule.seed, plan.lessons, journal)
+        self._notes = Notes(lane.link, self._clock, self._gate, contract.folder, on_chore)
         self._claim_reader = ClaimReader(contract.claims)
         # A reply that an allowed host owes would look like stillness.
         proves = not lane.setup.cold and not contract.network.allow
@@ -84,12 +91,11 @@ class Run:
             self._reactor,
             self._clock,
             self._wire,
-            lane.keeper.pid,
+            lane.keeper_pid,
             jumps=plan.jumps and proves,
             proves=proves,
             on_sleep=on_sleep,
         )
-        self._deadline = seconds(contract.agent.deadline)
         self._started = time.monotonic()
         self._last_event = (0, self._started)
         self._cpu_seconds = 0.0
@@ -101,9 +107,12 @@ class Run:
     def perform(self) -> Outcome:
         with closing(self._reactor):
             self._listen()
-            for number in range(1, self._contract.agent.restarts + 2):
+            last = self._contract.agent.restarts + 1
+            for number in range(self._plan.resume.workers + 1 if self._plan.resume else 1, last + 1):
                 if end := self._run_worker(number):
                     break
+                if self._plan.saves and number < last:
+                    self._save(number)
             else:
                 end = RunEnd("no_restarts_left")
         self._wire.land_all()
@@ -111,6 +120,7 @@ class Run:
         return Outcome(
             events=self._journal.events,
             cpu_seconds=self._cpu_seconds,
+            savepoints=self._savepoints,
             output=(self._stderr.tail or self._stdout.tail).decode(errors="replace"),
             sightings=[sighting for service in self._services.values() for sighting in service.sightings],
             tool_results=dict(self._model.script.results_seen) if self._model.script else {},
@@ -118,6 +128,27 @@ class Run:
             sources=self._notes.sources,
             outside_writes=self._notes.outside_writes,
         )
+
+    def _new_world(self) -> _World:
+        journal, contract, lessons = Journal(self._clock.now), self._contract, self._plan.lessons
+        services = {
+            name: ServiceStandIn(name, contract, lessons, journal, keep_payloads=self._lane.setup.keep_payloads)
+            for name in contract.services
+        }
+        return journal, services, ModelStandIn(contract.model, self._plan.schedule.seed, lessons, journal)
+
+    def _resume_world(self, savepoint: Savepoint) -> _World:
+        self._clock.restore(savepoint.clock)
+        world: _World = pickle.loads(savepoint.stand_ins)
+        world[0].events, world[0].now = list(savepoint.events), self._clock.now
+        return world
+
+    def _save(self, workers: int) -> None:
+        if self._wire.has_late_writes() or self._notes.outside_writes or (files := self._lane.save_files()) is None:
+            return
+        world = pickle.dumps((self._journal, self._services, self._model))
+        events = list(self._journal.events)
+        self._savepoints.append(Savepoint(workers, events, world, files, self._clock.save(), self._deadline))
 
     def _listen(self) -> None:
         lane, reactor = self._lane, self._reactor
@@ -184,7 +215,8 @@ class Run:
             "environment": {"PYTHONHASHSEED": self._contract.agent.env.get("PYTHONHASHSEED", hash_seed)},
         }
         try:
-            self._pid = self._lane.ask(order, (self._stdout.writer, self._stderr.writer))[0]["pid"]
+            self._lane.tell(order, (self._stdout.writer, self._stderr.writer))
+            self._pid = self._lane.hear()[0]["pid"]
         finally:
             os.close(self._stdout.writer)
             os.close(self._stderr.writer)
@@ -222,10 +254,13 @@ class Run:
             problem = f"was still running after {MAX_RUN_SECONDS:g} s"
         else:
             return None
-        return RunEnd("limit", f'the agent {problem}. To say how long it may take, add under [agent]:\n  deadline = "5m"')
+        return RunEnd(
+            "limit", f'the agent {problem}. To say how long it may take, add under [agent]:\n  deadline = "5m"'
+        )
 
     def _kill(self) -> None:
         self._was_killed = True
+        self._wire.withheld.clear()
         if self._ending is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._pid, signal.SIGKILL)
@@ -241,7 +276,7 @@ class Run:
 
     def _hear_ending(self) -> None:
         try:
-            self._ending, _ = self._lane.channel.receive()
-        except (EOFError, OSError):
+            self._ending, _ = self._lane.hear()
+        except CannotStartError:
             self._kill()
-            raise CannotStartError("the workers' parent process was killed") from None
+            raise

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from indoubt.contract.model import Contract
-from indoubt.history.events import Blocked
+from indoubt.history.events import Blocked, Unserved
 from indoubt.world.http import Connection, Request, Response
 from indoubt.world.journal import Journal
 
@@ -34,8 +34,8 @@ class Gate:
         self._report(f"the program {name}", advice)
 
     def block_write(self, path: str) -> None:
-        advice = "A run may not change your files. Keep state in the working folder, by using a relative path"
-        self._report(f"a write to {path}", advice)
+        problem = f"the guard blocked a write to {path}, because a run may not change your files. Use a relative path"
+        self._journal.record(Unserved(problem), "guard")
 
     def refuse_proxied(self, connection: Connection, request: Request) -> None:
         """The proxy variables lead here, and nothing is passed on."""

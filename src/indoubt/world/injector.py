@@ -1,5 +1,7 @@
 """Decides, for each event, whether the schedule has a fault for it."""
 
+from collections.abc import Iterable
+
 from indoubt.history.events import Event, FaultFired
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.world.journal import Journal
@@ -22,6 +24,17 @@ class Injector:
                 if self._counts[index] == fault.ordinal and fits:
                     self._due.setdefault(event.seq, index)
         return self._faults[self._due[event.seq]] if event.seq in self._due else None
+
+    def catch_up(self, events: Iterable[Event]) -> bool:
+        """Count the events of an earlier run. False if this schedule would have taken it another way."""
+        for event in events:
+            if not isinstance(event, FaultFired):
+                self.fault_at(event)
+            elif self._due.pop(event.target, None) == event.fault_id:
+                self.has_fired = True
+            else:
+                return False
+        return not self._due
 
     def fire(self, event: Event) -> None:
         index = self._due.pop(event.seq)

@@ -14,6 +14,10 @@ class Journal:
         self.worker = ""
         self.now = now
 
+    def __getstate__(self) -> dict[str, object]:
+        """A savepoint keeps the events itself, and the run that resumes brings its own clock."""
+        return {"worker": self.worker}
+
     def record(self, event: Recorded, actor: str | None = None) -> Recorded:
         """Stamp the event and keep it. Its actor is the current worker unless another is named."""
         event.seq = len(self.events) + 1

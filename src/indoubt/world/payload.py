@@ -83,7 +83,9 @@ def _read_multipart(kind: str, body: bytes) -> Payload:
     # Parsed, because the boundary is random: as bytes, no retry would match its first attempt.
     parser = email.parser.BytesParser(policy=email.policy.HTTP)
     message = parser.parsebytes(b"Content-Type: %s\r\n\r\n%s" % (kind.encode("latin-1"), body))
-    parts = ((part.get_param("name", "", "content-disposition"), part.get_payload(decode=True)) for part in message.walk())
+    parts = (
+        (part.get_param("name", "", "content-disposition"), part.get_payload(decode=True)) for part in message.walk()
+    )
     return _nest((str(name), data.decode(errors="backslashreplace")) for name, data in parts if isinstance(data, bytes))
 
 

@@ -51,6 +51,9 @@ class Wire:
     def report_unreadable(self, actor: str, what: str) -> None:
         self._journal.record(Unserved(f"the agent sent {actor} {what}"), actor)
 
+    def has_late_writes(self) -> bool:
+        return bool(self._late)
+
     def next_settling(self) -> float | None:
         return min((call.event.time + call.settle for call in self._late if call.settle is not None), default=None)
 

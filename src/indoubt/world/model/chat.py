@@ -70,7 +70,9 @@ def write(conversation: Conversation, move: Move) -> Response:
         choice = {"index": 0, "message": message | ({"tool_calls": calls} if calls else {}), "finish_reason": finish}
         return Response.json(200, head | {"object": "chat.completion", "choices": [choice], "usage": usage})
     deltas = [message, *({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(calls))]
-    chunks: list[dict[str, Any]] = [{"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
+    chunks: list[dict[str, Any]] = [
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas
+    ]
     chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}], "usage": usage})
     lines = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks] + ["[DONE]"]
     return Response(200, "".join(f"data: {line}\n\n" for line in lines).encode(), {"Content-Type": "text/event-stream"})

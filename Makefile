@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+PIN := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+.PHONY: demo test lint bench pin
+
+# The first check must exit 1: finding the double refund is the point.
+demo: $(VENV)/demo.installed
+	$(VENV)/bin/indoubt check examples/langgraph-refund/faulty --depth 1; test $$? -eq 1
+	$(VENV)/bin/indoubt check examples/langgraph-refund/fixed --depth 1 --require recovered
+
+test: lint
+	$(VENV)/bin/pytest --quiet --numprocesses 3
+
+lint: $(VENV)/dev.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict src
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/dev.installed
+	$(VENV)/bin/python benchmarks/check_speed.py
+
+# Needs uv.
+pin:
+	$(PIN) pyproject.toml --all-extras --group dev -o requirements/dev.txt
+	$(PIN) pyproject.toml --group demo -c requirements/dev.txt -o requirements/demo.txt
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: requirements/%.txt pyproject.toml | $(VENV)/bin/pip
+	$(INSTALL) --require-hashes --no-deps --requirement $<
+	$(INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@

@@ -1,0 +1,71 @@
+"""A run between two workers. No process is alive then, so its files and its world are all there is to it.
+
+A deeper schedule that starts with the same faults can go on from here, and need not run the same workers again.
+"""
+
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from indoubt.history.events import AnyEvent
+from indoubt.history.schedule import Schedule
+from indoubt.world.injector import Injector
+from indoubt.world.journal import Journal
+
+MAX_SAVED_BYTES = 4 * 1024 * 1024
+
+Files = list[tuple[str, os.stat_result, bytes | None]]  # folders have no content, and come before what they hold
+
+
+@dataclass(frozen=True)
+class Savepoint:
+    workers: int
+    events: list[AnyEvent]
+    stand_ins: bytes
+    files: Files
+    clock: tuple[float, float]
+    deadline: float | None
+
+    @property
+    def size(self) -> int:
+        return len(self.stand_ins) + sum(len(content or b"") for _, _, content in self.files)
+
+
+def latest_for(schedule: Schedule, savepoints: Sequence[Savepoint]) -> Savepoint | None:
+    """The last one by which `schedule` would have fired just the faults that did fire."""
+    fitting = (point for point in reversed(savepoints) if Injector(schedule, Journal(float)).catch_up(point.events))
+    return next(fitting, None)
+
+
+def read_files(root: Path, folders: Sequence[str]) -> Files | None:
+    """None if they cannot be put back exactly as they are."""
+    files: Files = []
+    room = MAX_SAVED_BYTES
+    names = list(folders)
+    try:
+        for name in names:
+            status = os.lstat(root / name)
+            room -= status.st_size
+            if stat.S_ISDIR(status.st_mode):
+                files.append((name, status, None))
+                names += (f"{name}/{entry}" for entry in os.listdir(root / name))
+            elif stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and room >= 0:
+                files.append((name, status, (root / name).read_bytes()))
+            else:
+                return None
+    except OSError:
+        return None
+    return files
+
+
+def write_files(root: Path, files: Files) -> None:
+    for name, _, content in files:
+        if content is None:
+            (root / name).mkdir(exist_ok=True)
+        else:
+            (root / name).write_bytes(content)
+    for name, status, _ in reversed(files):
+        os.utime(root / name, ns=(status.st_atime_ns, status.st_mtime_ns))
+        os.chmod(root / name, stat.S_IMODE(status.st_mode))

@@ -1,0 +1,99 @@
+"""Agents that misbehave get a clear verdict, and leave no process behind."""
+
+import signal
+import subprocess
+import uuid
+
+import pytest
+from support import BIN, ENVIRONMENT, REFUND, processes_marked, wait_for
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["no-such-program"], "was not found"),
+        (["python agent.py"], "its own string"),
+        (["./agent.py"], "not executable"),
+        (["python", "missing.py"], "exited 2"),
+        (["python", "-c", "import not_installed"], "ModuleNotFoundError"),
+        (["python", "-c", "def"], "SyntaxError"),
+        (["python", "-c", "import os; os.abort()"], "signal 6"),
+        (["python", "-c", "pass"], "made no effect"),
+        (["python", "-c", "while True: print('x' * 9999)"], "printed more than"),
+        (["python", "-c", "import sys\nwhile True: sys.stderr.write('x' * 9999)"], "printed more than"),
+        (["python", "-c", 'while True: print(\'{"status": "unknown"}\')'], "limit of 100,000 events"),
+        (["python", "-c", "while True: pass"], "hung"),
+    ],
+)
+def test_an_agent_that_cannot_be_tested_is_inconclusive(project, command, words):
+    result = project.write(command=command).check()
+    assert (result.exit_code, result["findings"]) == (3, [])
+    assert words in result.doubts
+
+
+def test_the_output_of_a_failed_clean_run_is_shown(project):
+    assert "No module named 'not_installed'" in project.write("import not_installed").check().stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "agent"), [("import threading; threading.Event().wait()", ""), ("while True: pass", 'deadline = "1s"')]
+)
+def test_a_hang_that_can_be_proved_is_a_finding(project, source, agent):
+    assert project.write(source, agent=agent).check().codes == {"DEADLINE_EXCEEDED"}
+
+
+def test_children_are_killed_even_outside_the_process_group(project):
+    mark = uuid.uuid4().hex
+    source = """
+        import subprocess
+        subprocess.Popen(["sleep", "600"])
+        subprocess.Popen(["sh", "-c", "sleep 600 & sleep 600"], start_new_session=True)
+        post(key="k", timeout=0.5)
+    """
+    result = project.write(source, agent=f'env = {{ MARK = "{mark}" }}').check()
+    assert result["verdict"] == "recovered"
+    assert "outlived the agent" in result["notes"][0]
+    assert processes_marked(mark) == []
+
+
+@pytest.mark.parametrize("death", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_testers_death_leaves_no_worker(project, death):
+    mark = uuid.uuid4().hex
+    source = f"import subprocess; subprocess.run(['sh', '-c', 'sleep 600', 'child-{mark}'], start_new_session=True)"
+    project.write(source, agent=f'env = {{ MARK = "{mark}" }}')
+    command = [BIN / "indoubt", "check", project.folder]
+    with subprocess.Popen(command, cwd=project.root, env=ENVIRONMENT, stderr=subprocess.PIPE) as tester:
+        wait_for(lambda: processes_marked(f"child-{mark}"))
+        tester.send_signal(death)
+        assert b"Traceback" not in tester.communicate()[1]
+    assert tester.returncode == (-9 if death == signal.SIGKILL else 130)
+    wait_for(lambda: not processes_marked(mark))
+
+
+def test_state_that_leaks_between_runs_is_named(project):
+    marker = project.root / "elsewhere.db"
+    result = project.write(f"os.path.exists({str(marker)!r}) or post(); open({str(marker)!r}, 'w')").check()
+    assert result.exit_code == 3
+    assert "state is leaking" in result.doubts
+    assert str(marker) in result.doubts
+
+
+def test_a_misspelt_identity_is_no_false_alarm(project):
+    tables = REFUND.replace('["order"]', '["ordr"]')
+    result = project.write("post(); post({'order': 'A-18'})", tables=tables).check()
+    assert (result.exit_code, result.codes) == (3, set())
+    assert "did you mean 'order'?" in result.doubts
+
+
+def test_a_repeated_undeclared_write_is_inconclusive_until_declared(project):
+    source = "token = post({}, path='/oauth/token'); post(key='k')"
+    result = project.write(source).check()
+    assert result["verdict"] == "inconclusive"
+    assert 'reads = ["POST /oauth/token"]' in result.doubts
+    project.write(source, tables=REFUND.replace("env =", 'reads = ["POST /oauth/token"]\nenv ='))
+    assert project.check()["verdict"] == "recovered"
+
+
+def test_a_model_call_without_a_script_says_what_to_add(project):
+    source = "from openai import OpenAI\nOpenAI().chat.completions.create(model='m', messages=[])"
+    assert "[model]" in project.write(source).check().doubts

@@ -1,0 +1,174 @@
+"""Nothing in memory survives a restart, and a fork behaves as a new interpreter would."""
+
+import subprocess
+import sys
+
+import pytest
+from support import CRASH_AFTER, PRELUDE, REFUND, Project
+
+
+def make_environment(folder, python=sys.executable, **libraries):
+    """A virtual environment without indoubt, holding these modules as its libraries."""
+    subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for name, source in libraries.items():
+        (packages / f"{name}.py").write_text(source)
+    return str(folder / "bin" / "python")
+
+
+def test_a_restarted_worker_keeps_nothing_in_memory_and_all_its_files(project):
+    project.write("""
+        import builtins, urllib.request
+        marks = [hasattr(holder, "mark") for holder in (builtins, urllib.request, sys)] + ["MARK" in os.environ]
+        builtins.mark = urllib.request.mark = sys.mark = os.environ["MARK"] = "set"
+        had_file = os.path.exists("mark")
+        open(os.path.expanduser("~/mark"), "w").close()
+        post({"order": "A-17"}, key="k")
+        post({"order": f"{any(marks)} {had_file}"}, path="/seen")
+    """)
+    result = project.run({**CRASH_AFTER, "route": "POST /refunds"}, words=["--keep-payloads"])
+    assert result["workers"] == "forked"
+    assert [event["signal"] for event in result.events("worker.kill")] == [9]
+    assert len({event["pid"] for event in result.events("worker.start")}) == 2
+    assert result.events("http.request")[-1]["payload"] == {"order": "False True"}
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "str(hash('A-17'))",
+        "str(os.getpid())",
+        "str(int(time.time()))",
+        "str(__import__('random').random())",
+        "__import__('uuid').uuid4().hex",
+        "__import__('helper').KEY",
+    ],
+)
+def test_a_key_that_changes_with_the_process_is_caught(project, key):
+    project.file("helper.py", "import uuid\nKEY = uuid.uuid4().hex")
+    assert project.write(f"post(key={key})").run(CRASH_AFTER).codes == {"DUPLICATE_EFFECT"}
+
+
+@pytest.mark.parametrize(
+    ("library", "workers"),
+    [
+        ("import uuid\nSESSION = uuid.uuid4().hex\nkey = lambda: SESSION", "fresh"),
+        ("import random\ngenerator = random.Random()\nkey = lambda: str(generator.random())", "forked"),
+    ],
+)
+def test_randomness_that_a_library_draws_on_import_is_not_shared(project, library, workers):
+    python = make_environment(project.root / "venv", vendor=library)
+    result = project.write("import vendor\npost(key=vendor.key())", command=[python, "agent.py"]).run(CRASH_AFTER)
+    assert (result.codes, result["workers"]) == ({"DUPLICATE_EFFECT"}, workers)
+
+
+def test_a_library_sees_variables_that_the_agent_set_before_importing_it(project):
+    python = make_environment(project.root / "venv", vendor="import os\nORDER = os.environ.get('ORDER', 'unset')")
+    source = "os.environ['ORDER'] = 'A-17'\nimport vendor\npost({'order': vendor.ORDER}, key='k')"
+    result = project.write(source, command=[python, "agent.py"]).check()
+    assert (result["verdict"], result["workers"]) == ("recovered", "forked")
+    assert result.events("http.request")[0]["identity"] == {"order": "A-17"}
+
+
+def test_a_thread_that_a_library_starts_on_import_runs_in_every_worker(project):
+    library = "import queue, threading\njobs = queue.Queue()\n"
+    library += "threading.Thread(target=lambda: jobs.get()(), daemon=True).start()"
+    python = make_environment(project.root / "venv", vendor=library)
+    source = """
+        import threading, vendor
+        ran = threading.Event()
+        vendor.jobs.put(ran.set)
+        assert ran.wait(5)
+        post(key="k")
+    """
+    result = project.write(source, command=[python, "agent.py"]).check()
+    assert (result["verdict"], result["workers"]) == ("recovered", "forked")
+
+
+def test_the_agent_may_live_in_an_environment_without_indoubt(project):
+    python = make_environment(project.root / "venv", only_here="ORDER = 'A-17'")
+    source = """
+        import importlib.util, only_here
+        assert not any(importlib.util.find_spec(name) for name in ("indoubt", "msgspec", "h11"))
+        post({"order": only_here.ORDER})
+    """
+    result = project.write(source).check(env={"PATH": python.removesuffix("/python") + ":/usr/bin:/bin"})
+    assert (result.codes, result["workers"]) == ({"DUPLICATE_EFFECT"}, "forked")
+    assert result["findings"][0]["site"] == "agent.py:7"
+
+
+def test_the_users_own_installed_package_is_never_loaded_ahead(project):
+    source = PRELUDE + "import uuid\nKEY = uuid.uuid4().hex\nif __name__ == '__main__':\n    post(key=KEY)"
+    python = make_environment(project.root / "venv", their_agent=source)
+    result = project.write(command=[python, "-m", "their_agent"]).run(CRASH_AFTER)
+    assert (result.codes, result["workers"]) == ({"DUPLICATE_EFFECT"}, "forked")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "import atexit; atexit.register(post, key='k')",
+        "import threading; threading.Timer(5, post, kwargs={'key': 'k'}).start()",
+        "import multiprocessing as m\nif __name__ == '__main__':\n"
+        "    p = m.get_context('spawn').Process(target=post, kwargs={'key': 'k'}); p.start(); p.join()\n"
+        "    sys.exit(p.exitcode)",
+    ],
+)
+def test_work_after_the_last_line_still_happens_in_a_fork(project, ending):
+    result = project.write(ending).run(CRASH_AFTER)
+    assert (result["verdict"], result["workers"]) == ("recovered", "forked")
+
+
+def test_a_file_left_open_is_flushed_at_exit(project):
+    project.write("""
+        log = open("done", "a+")
+        log.seek(0)
+        if not log.read():
+            post()
+            log.write("yes")
+    """)
+    assert project.run({"event": "worker.exit", "ordinal": 1, "kind": "crash"})["verdict"] == "recovered"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["python", "-u", "-W", "ignore", "agent.py", "data.txt"],
+        ["./agent.py", "data.txt"],
+        ["sh", "-c", 'python "$0" "$1"', "agent.py", "data.txt"],
+    ],
+)
+def test_ways_to_start_python(project, command):
+    project.file("data.txt", "A-17")
+    source = "post({'order': open(sys.argv[1]).read()}, key='k')"
+    project.write(source, command=command, prelude="#!/usr/bin/env python\n" + PRELUDE)
+    (project.folder / "agent.py").chmod(0o755)
+    result = project.check()
+    assert result["verdict"] == "recovered"
+    assert result.events("http.request")[0]["identity"] == {"order": "A-17"}
+
+
+def test_each_run_has_a_private_folder_with_its_files_and_few_variables(project):
+    project.file("prompts/system.txt", "be kind")
+    source = """
+        assert os.getcwd() == os.environ["HOME"] and "AWS_SECRET" not in os.environ and os.environ["MODE"] == "test"
+        assert os.listdir() == ["prompts"] and open("prompts/system.txt").read() == "be kind"
+        post(key="k")
+    """
+    project.write(source, agent='files = ["prompts/*"]\nenv = { MODE = "test" }')
+    assert project.check(env={"AWS_SECRET": "x"})["verdict"] == "recovered"
+
+
+def test_going_on_from_a_savepoint_gives_the_verdicts_of_running_from_the_start(tmp_path):
+    source = """
+        tries = int(open("tries").read()) if os.path.exists("tries") else 0
+        open("tries", "w").write(str(tries + 1))
+        post(key=f"k{tries // 2}")
+    """
+    project = Project(tmp_path).write(source)
+    resumed = project.check(depth=2)
+    # A link is something that a savepoint cannot hold.
+    project.write("        os.path.islink('link') or os.symlink('x', 'link')" + source, tables=REFUND)
+    from_the_start = project.check(depth=2)
+    assert resumed["verdicts"] == from_the_start["verdicts"]
+    assert resumed["verdicts"]["unrecoverable"] > 0 < resumed["verdicts"]["recovered"]

@@ -1,0 +1,37 @@
+import json
+
+import pytest
+from support import SPECIMENS, need, need_namespaces
+
+ALL = sorted(folder.name for folder in SPECIMENS.iterdir())
+COLD = ["http-check-then-retry", "http-fallback-to-voucher", "http-gather-drops-errors", "http-intent-then-lookup"]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_specimen_gets_its_expected_codes(project, name):
+    expected = json.loads((SPECIMENS / name / "expected.json").read_text())
+    if name.startswith(("node", "shell")):
+        need("node" if name.startswith("node") else "curl")
+        need_namespaces()
+    result = project.check(path=SPECIMENS / name, depth=expected["depth"])
+    assert result.codes >= set(expected["codes"])
+    assert bool(result.codes) == bool(expected["codes"])
+    assert result.exit_code == bool(expected["codes"])
+    assert result["verdicts"]["inconclusive"] == 0
+    assert result["runs"] == sum(result["verdicts"].values()) > 10
+    assert result["workers"] == ("fresh" if name.startswith(("node", "shell")) else "forked")
+
+
+@pytest.mark.parametrize("name", COLD)
+def test_cold_agrees_with_the_tuned_path(project, name):
+    tuned, cold = (project.check(*words, path=SPECIMENS / name) for words in ([], ["--cold"]))
+    assert (tuned["workers"], cold["workers"]) == ("forked", "fresh")
+    assert cold["verdicts"] == tuned["verdicts"]
+    assert cold.codes == tuned.codes
+
+
+def test_cold_cannot_prove_a_wait_endless_and_resets_it(project):
+    timeout = {"event": "http.request", "ordinal": 1, "kind": "timeout", "phase": "before"}
+    cold = project.run(timeout, words=["--cold"], path=SPECIMENS / "http-no-timeout")
+    assert cold["verdict"] == "recovered"
+    assert [event["by"] for event in cold.events("connection.end")] == ["time_limit"]

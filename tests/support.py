@@ -1,0 +1,159 @@
+"""Helpers for tests that run the real command."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SPECIMENS = ROOT / "tests" / "specimens"
+BIN = Path(sys.executable).parent
+ENVIRONMENT = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "COLUMNS": "120"}
+
+# An unmapped user may not create namespaces; a mapped one without privileges must go through a user namespace.
+NO_NAMESPACES = ["unshare", "--user"]
+UNPRIVILEGED = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+
+REFUND = """
+[services.shop]
+env = "SHOP_URL"
+
+[effects.refund]
+request = "POST /refunds"
+identity = ["order"]
+key_header = "Idempotency-Key"
+"""
+
+PRELUDE = """\
+import json, os, sys, time
+from urllib.request import Request, urlopen
+
+def post(body=None, key=None, path="/refunds", timeout=30):
+    data = json.dumps({"order": "A-17"} if body is None else body).encode()
+    request = Request(os.environ["SHOP_URL"] + path, data, {"Idempotency-Key": key} if key else {})
+    with urlopen(request, timeout=timeout) as reply:
+        return json.load(reply)
+
+def say(status, **more):
+    print(json.dumps({"status": status, **more}))
+
+"""
+
+CRASH_AFTER = {"event": "http.request", "ordinal": 1, "kind": "crash", "phase": "after"}
+TIMEOUT_BEFORE = {"event": "http.request", "ordinal": 1, "kind": "timeout", "phase": "before"}
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(program):
+    return shutil.which(program) or missing(f"{program} is not installed")
+
+
+def need_namespaces():
+    probe = [need("unshare"), "--user", "--map-root-user", "--net", "true"]
+    if subprocess.run(probe, capture_output=True, check=False).returncode:
+        missing("this system permits no namespaces")
+
+
+def indoubt(*words, cwd=None, prefix=(), env=None):
+    command = [*prefix, str(BIN / "indoubt"), *map(str, words)]
+    variables = ENVIRONMENT | (env or {})
+    return subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600, check=False)
+
+
+class Result(dict):
+    """A --json report, with the command's exit code."""
+
+    def __init__(self, process, cwd):
+        assert process.stdout.startswith("{"), process.stderr
+        super().__init__(json.loads(process.stdout))
+        self.exit_code, self.stderr, self.cwd = process.returncode, process.stderr, cwd
+        self.codes = {finding["code"] for finding in self["findings"]}
+        self.doubts = "\n".join(remark["message"] for remark in self["remarks"] if remark["kind"] == "inconclusive")
+
+    def events(self, name=None):
+        lines = (self.cwd / self["history_file"]).read_text().splitlines()[1:]
+        return [event for event in map(json.loads, lines) if name in (None, event["event"])]
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self.folder = root / "agent"
+        self.folder.mkdir()
+
+    def write(self, source="", *, tables=REFUND, agent="", command=("python", "agent.py"), prelude=PRELUDE):
+        self.file("agent.py", prelude + textwrap.dedent(source))
+        self.file("indoubt.toml", f"[agent]\ncommand = {json.dumps(command)}\n{agent}\n{tables}")
+        return self
+
+    def file(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(textwrap.dedent(text))
+
+    def check(self, *words, depth=1, path=None, **options):
+        words = ["check", path or self.folder, "--depth", depth, "--json", *words]
+        return Result(indoubt(*words, cwd=self.root, **options), self.root)
+
+    def run(self, *faults, words=(), **options):
+        (self.root / "schedule.json").write_text(json.dumps({"seed": "test", "faults": faults}))
+        return self.check("--schedule", "schedule.json", *words, **options)
+
+
+class Listener:
+    """A loopback server that counts its visitors, and answers each with an empty 200."""
+
+    def __init__(self, path=None):
+        self.visits = 0
+        if path:
+            self.socket = socket.create_server(str(path), family=socket.AF_UNIX)
+        else:
+            self.socket = socket.create_server(("127.0.0.1", 0))
+            self.port = self.socket.getsockname()[1]
+            self.url = f"http://127.0.0.1:{self.port}/"
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self):
+        while True:
+            try:
+                visitor, _ = self.socket.accept()
+            except OSError:
+                return
+            self.visits += 1
+            with visitor:
+                visitor.recv(65536)
+                visitor.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+
+    def close(self):
+        self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
+def processes_marked(mark):
+    """Live processes that have `mark` in their environment or command line."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if mark.encode() in (folder / "environ").read_bytes() + (folder / "cmdline").read_bytes():
+                found.append(int(folder.name))
+        except OSError:
+            continue
+    return found
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
