@@ -1,6 +1,7 @@
 """Reading the files that people write, with errors that name the file, the place and the cause."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -12,12 +13,12 @@ MAX_INPUT_BYTES = 4 * 1024 * 1024
 Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 _TYPE_NAMES = {
-    "`str`": "a string",
-    "`int`": "a whole number",
-    "`float`": "a number",
-    "`bool`": "true or false",
-    "`array`": "a list",
-    "`object`": "a table",
+    "str": "a string",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
 }
 
 
@@ -66,10 +67,13 @@ def _convert_value(kind: Any, value: object, place: str) -> object:
         if isinstance(value, str) and (choices := _choices(kind)):
             raise InputError(f"{place}: unknown value {value!r}; {suggest(value, choices)}") from None
         cause, _, inner = str(error).replace(" | null", "").partition(" - at `$")
-        for name, words in _TYPE_NAMES.items():
-            cause = cause.replace(name, words)
+        cause = re.sub(r"`([\w |]+)`", lambda found: _in_words(found[1]), cause)
         cause = cause[0].lower() + cause[1:]
         raise InputError(f"{place}{inner.rstrip('`')}: {cause}{_example(kind, '; write it like ')}") from None
+
+
+def _in_words(types: str) -> str:
+    return " or ".join(_TYPE_NAMES.get(name, name) for name in types.split(" | "))
 
 
 def _choices(kind: Any) -> list[str]:
