@@ -2,7 +2,11 @@ from contextlib import closing
 
 import pytest
 from hypothesis import settings
-from support import Listener, Project
+from ledgers import audit
+from postgres import Cluster, find_binaries
+from support import Listener, Project, missing
+
+from indoubt import Ledger
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -17,3 +21,35 @@ def project(tmp_path):
 def listener():
     with closing(Listener()) as server:
         yield server
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run soaks, races and example checks at their full size")
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    return request.config.getoption("--full")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if not find_binaries():
+        missing("PostgreSQL is not installed")
+    with closing(Cluster()) as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "effects.db")
+    return request.getfixturevalue("cluster").new_database()
+
+
+@pytest.fixture
+def ledger(location):
+    """Whatever a test does through it, the independent audit must agree."""
+    with Ledger(location) as opened:
+        yield opened
+        assert audit(opened) == []

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CRASH_AFTER, REFUND, indoubt
 
-from indoubt.contract.durations import parse_duration
 from indoubt.contract.load import load_contract
 from indoubt.contract.routes import match_route
+from indoubt.history.durations import parse_duration
 from indoubt.history.events import WorkerExit
 from indoubt.history.inputs import InputError
 from indoubt.history.record import read_history, write_history

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -35,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception:
         import traceback
 
@@ -79,6 +83,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = add("demo", "demo:demo", "watch a bundled agent refund twice, then see its fix pass")
 
+    _add_ledger_commands(commands.add_parser("ledger", help="inspect and settle a ledger's effects and grants"))
+
     for command in (check, replay):
         command.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
         command.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
@@ -89,6 +95,54 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (check, replay, demo):
         command.add_argument("--out", default=".indoubt", metavar="DIR", help="where results go (default: .indoubt)")
     return parser
+
+
+def _add_ledger_commands(ledger: argparse.ArgumentParser) -> None:
+    commands = ledger.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str, *, has_job: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(handler="ledger:run", action=name)
+        command.add_argument(
+            "--db", metavar="LOCATION", help="a file or postgresql:// URL (default: $INDOUBT_DB, or effects.db)"
+        )
+        command.add_argument("--json", action="store_true", help="print JSON")
+        if has_job:
+            command.add_argument("--job")
+        return command
+
+    listing = add("list", "list effects")
+    listing.add_argument("--state", choices=["in_doubt", "running", "committed", "not_applied"])
+    listing.add_argument("--grants", action="store_true", help="list grants instead")
+
+    add("show", "show one effect, and every decision about it").add_argument("key")
+
+    resolve = add("resolve", "say what became of an effect in doubt")
+    resolve.add_argument("key")
+    outcome = resolve.add_mutually_exclusive_group(required=True)
+    outcome.add_argument("--committed", action="store_true", help="it happened")
+    outcome.add_argument("--not-applied", action="store_true", help="it did not and never will, so it may run again")
+    resolve.add_argument("--result", metavar="JSON", help="what later calls return (default: null)")
+    resolve.add_argument("--note")
+
+    grant = add("grant", "give a subject permission")
+    grant.add_argument("subject")
+    grant.add_argument("--action", action="append", dest="actions", help="a name, a prefix and *, or read; repeatable")
+    grant.add_argument("--resource", action="append", dest="resources", help="a name, or a prefix and * (default: *)")
+    grant.add_argument("--expires", metavar="WHEN", help="a duration such as 2h, or an ISO 8601 time with its zone")
+    grant.add_argument("--delegations", type=at_least(0), default=0, metavar="N", help="how far it may be passed on")
+    grant.add_argument("--parent", metavar="GRANT", help="delegate from this grant")
+    grant.add_argument("--issuer")
+    grant.add_argument("--id")
+
+    revoke = add("revoke", "revoke a grant, or with --job every write of a job")
+    revoke.add_argument("grant", nargs="?")
+    revoke.add_argument("--note")
+
+    add("audit", "rebuild the state from the log, and compare it with the tables", has_job=False)
+
+    prune = add("prune", "drop the payloads and results of old effects, whose keys stay used", has_job=False)
+    prune.add_argument("--older-than", required=True, metavar="DURATION", help="such as 90d")
 
 
 def at_least(least: int) -> Callable[[str], int]:

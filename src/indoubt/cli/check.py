@@ -111,7 +111,7 @@ def _own_command() -> list[str]:
 
 def _show(report: Report, args: Namespace, *, timeline: bool = False) -> int:
     if args.json:
-        sys.stdout.buffer.write(render_json(report).encode() + b"\n")
+        sys.stdout.buffer.write(render_json(report))
         Terminal(stderr=True).show_agent_output(report)
     else:
         Terminal().show_report(report, timeline=timeline)

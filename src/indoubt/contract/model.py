@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from indoubt.contract.durations import parse_duration
+from indoubt.history.durations import parse_duration
 from indoubt.history.record import EffectTerms, Expected, Terms
 from indoubt.history.schedule import as_text
 

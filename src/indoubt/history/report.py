@@ -19,6 +19,24 @@ Code = Literal[
     "FALSE_CERTAINTY",
     "BUDGET_EXCEEDED",
     "DEADLINE_EXCEEDED",
+    # About a ledger's log and tables.
+    "UNSAFE_RETRY",
+    "POST_REVOCATION_COMMIT",
+    "UNAUTHORISED_BEGIN",
+    "UNAUTHORISED_COMMIT",
+    "UNAUTHORISED_READ",
+    "DENIAL_REASON",
+    "FABRICATED_RECEIPT",
+    "FALSE_DECISION",
+    "PAYLOAD_HASH",
+    "EVENT_ORDER",
+    "INVALID_REQUEST",
+    "INVALID_SCHEMA",
+    "EFFECT_REGISTRY",
+    "REQUEST_REGISTRY",
+    "GRANT_REGISTRY",
+    "REVOCATION_REGISTRY",
+    "QUEUE_MISMATCH",
 ]
 WORST_FIRST: tuple[Verdict, ...] = ("unrecoverable", "inconclusive", "contained_failure", "recovered")
 

@@ -1,5 +1,7 @@
 """The usual fix for each kind of finding."""
 
+import json
+
 from indoubt.history.events import HttpRequest
 from indoubt.history.record import EffectTerms
 from indoubt.history.report import Code, Finding
@@ -29,6 +31,8 @@ _KEY_FIX = (
 )
 _FALLBACK_FIX = "An error does not mean that nothing happened. Fall back only after a definite refusal."
 
+_LEDGER_FIXES = ("DUPLICATE_EFFECT", "FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY", "BUDGET_EXCEEDED")
+
 EXIT_CODE_NOTE = (
     'This rests on the exit code, which any supervisor takes for success. If the agent says more, print {"status": '
     '"unknown"} or "failed", or declare what it prints:\n  [claims]\n  unknown = "could not confirm"'
@@ -37,6 +41,24 @@ FLAKY_NOTE = "Flaky: it happened, and did not happen again when replayed. Look f
 
 
 def fix_for(finding: Finding) -> str:
+    return "\n".join([_principle(finding), *_with_the_ledger(finding)])
+
+
+def _with_the_ledger(finding: Finding) -> list[str]:
+    effect = finding.history.contract.effects.get(finding.effect or "")
+    if finding.code not in _LEDGER_FIXES or finding.effect is None or effect is None:
+        return []
+    key = ":".join([finding.effect, *(f"{{{field}}}" for field in effect.identity or ())])
+    options = [f"key={json.dumps(key)}"]
+    options += ["replay_safe=True"] * effect.honours_keys
+    options += [f"reconcile=find_{finding.effect}"] * effect.has_lookup
+    options += [f"settle={effect.settle:g}"] if effect.has_lookup and effect.settle else []
+    options += [f"max_attempts={effect.max_attempts}"] if effect.max_attempts else []
+    duties = ["send current().key as the idempotency key"] * effect.honours_keys + ["report InDoubt as unknown"]
+    return [f"With indoubt's ledger, {' and '.join(duties)}:", f"  @ledger.effect({', '.join(options)})"]
+
+
+def _principle(finding: Finding) -> str:
     if finding.code == "DUPLICATE_EFFECT":
         effect = finding.history.contract.effects.get(finding.effect or "") or EffectTerms()
         attempts = [
@@ -49,4 +71,4 @@ def fix_for(finding: Finding) -> str:
             return _FALLBACK_FIX
         if effect.honours_keys or any(attempt.key for attempt in attempts):
             return _KEY_FIX
-    return FIXES[finding.code]
+    return FIXES.get(finding.code, "The ledger's log and tables disagree with its rules. Restore it from a backup.")

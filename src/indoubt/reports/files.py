@@ -31,4 +31,4 @@ def save_report(report: Report, folder: Path, origin: Origin, replay_command: Se
     if report.history is not None:
         report.history_file = str(folder / f"{'last' if report.history.schedule.faults else 'clean'}.history.jsonl")
         write_history(Path(report.history_file), report.history)
-    (folder / "report.json").write_text(render_json(report) + "\n", encoding="utf-8")
+    (folder / "report.json").write_bytes(render_json(report))

@@ -7,13 +7,14 @@ import msgspec
 from indoubt.history.report import Finding, Report
 from indoubt.reports.advice import EXIT_CODE_NOTE, fix_for
 from indoubt.reports.story import describe_event, tell_story
+from indoubt.reports.text import as_json
 
 
-def render_json(report: Report) -> str:
+def render_json(report: Report) -> bytes:
     fields = msgspec.structs.asdict(report)
     del fields["history"], fields["agent_output"]
     fields["findings"] = [_finding(finding) for finding in report.findings]
-    return msgspec.json.format(msgspec.json.encode(fields)).decode()
+    return as_json(fields)
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """The report for people. Whatever came from the agent is printed as text, never as markup or escapes."""
 
-import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
@@ -14,13 +12,10 @@ from indoubt.history.record import History
 from indoubt.history.report import Finding, Remark, Report
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from indoubt.reports.text import count, one_line, printable
 
 MAX_REMARKS = 8
 
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STYLES = {"recovered": "green", "contained_failure": "yellow", "unrecoverable": "red", "inconclusive": "magenta"}
 _HEADINGS = {
     "inconclusive": "Inconclusive",
@@ -28,14 +23,6 @@ _HEADINGS = {
     "stuck": "Stuck for good after a passing fault",
     "stopped": "Stopped safely",
 }
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class Terminal:
@@ -69,7 +56,7 @@ class Terminal:
             self.line("".join(f"  | {line[:300]}\n" for line in lines))
 
     @contextmanager
-    def progress(self) -> "Iterator[Callable[[int, int, int], None]]":
+    def progress(self) -> Iterator[Callable[[int, int, int], None]]:
         if not self._console.is_terminal:
             yield lambda *_: None
             return
@@ -86,14 +73,14 @@ class Terminal:
             yield update
 
     def _finding(self, finding: Finding, *, with_story: bool) -> None:
-        self.line((finding.code, "bold red"), "  ", (_one_line(finding.message), "bold"))
+        self.line((finding.code, "bold red"), "  ", (one_line(finding.message), "bold"))
         if with_story:
             seen = count(finding.runs, "run")
-            self.line(f"  Seen in {seen}. Smallest case: {_one_line(describe_schedule(finding.schedule))}.\n")
+            self.line(f"  Seen in {seen}. Smallest case: {one_line(describe_schedule(finding.schedule))}.\n")
             self._events(tell_story(finding), finding.history, {finding.seq})
             self.line()
         if finding.site:
-            self.line(("  Where:  ", "bold"), _one_line(finding.site))
+            self.line(("  Where:  ", "bold"), one_line(finding.site))
         self._paragraph("Fix:    ", fix_for(finding))
         if finding.rests_on_exit_code:
             self._paragraph("Note:   ", EXIT_CODE_NOTE)
@@ -106,7 +93,7 @@ class Terminal:
         self.line((f"{_HEADINGS[remark.kind]} ({count(remark.runs, 'run')})", style))
         self._paragraph("", remark.message[:1].upper() + remark.message[1:])
         if remark.schedule.faults:
-            self.line(f"  First seen with: {_one_line(describe_schedule(remark.schedule))}")
+            self.line(f"  First seen with: {one_line(describe_schedule(remark.schedule))}")
         self._replay(remark)
 
     def _replay(self, entry: Finding | Remark) -> None:
@@ -119,7 +106,7 @@ class Terminal:
         width = max((len(event.actor) for event in events), default=0)
         for event in events:
             style = "bold red" if event.seq in broken else "yellow" if isinstance(event, FaultFired) else ""
-            words = _one_line(f"{event.actor:<{width}}  {describe_event(event, history)}")
+            words = one_line(f"{event.actor:<{width}}  {describe_event(event, history)}")
             mark = "  <- breaks the rule" if event.seq in broken else ""
             self.line((f"  {event.time:8.2f}s  ", "dim"), (words + mark, style))
 
@@ -155,7 +142,3 @@ class Terminal:
             "inconclusive": "This is not a pass.",
         }[report.verdict]
         self.line((f"Verdict: {report.verdict}.", f"bold {_STYLES[report.verdict]}"), f" {meaning}")
-
-
-def _one_line(text: str) -> str:
-    return text.replace("\n", "\\n")

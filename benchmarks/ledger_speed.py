@@ -1,0 +1,149 @@
+"""Effects per second, beside DBOS and beside two bare commits, all fully durable, in one run.
+
+python benchmarks/ledger_speed.py [--stored N]
+"""
+
+import argparse
+import asyncio
+import os
+import sqlite3
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+from dbos import DBOS, SetWorkflowID
+
+from indoubt import Ledger
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from postgres import Cluster
+
+CALLERS = 64
+ROUNDS = 5
+
+
+def new_order():
+    return os.urandom(12).hex()
+
+
+def refund(order: str, amount: int) -> dict:
+    return {"id": order, "amount": amount}
+
+
+async def refund_async(order: str, amount: int) -> dict:
+    return refund(order, amount)
+
+
+dbos_step = DBOS.step()(refund)
+
+
+@DBOS.workflow()
+def dbos_steps(count):
+    for _ in range(count):
+        dbos_step(new_order(), 40)
+
+
+def dbos_workflows(count):
+    for _ in range(count):
+        with SetWorkflowID(new_order()):
+            dbos_steps(1)
+
+
+def bare_commits(location):
+    if "://" in location:
+        connection, mark = psycopg.connect(location, autocommit=True), "%s"
+    else:
+        connection, mark = sqlite3.connect(location, isolation_level=None), "?"
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("CREATE TABLE bare (key TEXT PRIMARY KEY, state TEXT)")
+
+    def run(count):
+        for _ in range(count):
+            connection.execute(f"INSERT INTO bare VALUES ({mark}, 'running')", [order := new_order()])
+            connection.execute(f"UPDATE bare SET state = 'done' WHERE key = {mark}", [order])
+
+    return run
+
+
+def ways_to_call(ledger):
+    effect, effect_async = (ledger.effect(key="refund:{order}")(function) for function in (refund, refund_async))
+
+    def one_caller(count):
+        for _ in range(count):
+            effect(new_order(), 40)
+
+    def threads(count):
+        with ThreadPoolExecutor(CALLERS) as pool:
+            list(pool.map(one_caller, [count // CALLERS] * CALLERS))
+
+    async def one_task(count):
+        for _ in range(count):
+            await effect_async(new_order(), 40)
+
+    async def tasks(count):
+        await asyncio.gather(*(one_task(count // CALLERS) for _ in range(CALLERS)))
+
+    return {
+        "ledger, one caller": (one_caller, 1000),
+        "ledger, one async caller": (lambda count: asyncio.run(one_task(count)), 500),
+        f"ledger, {CALLERS} threads": (threads, 3200),
+        f"ledger, {CALLERS} tasks": (lambda count: asyncio.run(tasks(count)), 3200),
+    }
+
+
+def rates(contenders):
+    """They take turns, so that a slow moment of the machine falls on all alike."""
+    seen = {name: [] for name in contenders}
+    for _ in range(ROUNDS + 1):
+        for name, (run, count) in contenders.items():
+            started = time.perf_counter()
+            run(count)
+            seen[name].append(count / (time.perf_counter() - started))
+    return {name: statistics.median(each[1:]) for name, each in seen.items()}
+
+
+def compare(title, new_location, stored):
+    place = new_location()
+    url = place if "://" in place else f"sqlite:///{place}"
+    DBOS(config={"name": "bench", "system_database_url": url, "enable_otlp": False, "log_level": "ERROR"})
+    DBOS.launch()
+    contenders = {
+        "two bare commits": (bare_commits(new_location()), 1000),
+        "DBOS step": (dbos_steps, 300),
+        "DBOS keyed workflow": (dbos_workflows, 100),
+        **ways_to_call(Ledger(new_location())),
+    }
+    measured = rates(contenders)
+    DBOS.destroy()
+    print(title)
+    for name, rate in measured.items():
+        step, bare = rate / measured["DBOS step"], rate / measured["two bare commits"]
+        print(f"  {name:26} {rate:7,.0f}/s {step:6.2f} x DBOS step {bare:6.2f} x bare")
+    if stored:
+        empty, large = (ways_to_call(Ledger(new_location())) for _ in range(2))
+        large[f"ledger, {CALLERS} tasks"][0](stored)
+        sizes = rates({"empty": empty["ledger, one caller"], "large": large["ledger, one caller"]})
+        print(f"  with {stored:,} stored: {sizes['large']:,.0f}/s, {sizes['large'] / sizes['empty']:.0%} of empty")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stored", type=int, default=1_000_000, help="effects in the large ledger; 0 leaves it out")
+    parser.add_argument("--only", choices=["sqlite", "postgres"])
+    args = parser.parse_args()
+    if args.only != "postgres":
+        with tempfile.TemporaryDirectory() as folder:
+            compare("SQLite", lambda: os.path.join(folder, new_order()), args.stored)
+    if args.only != "sqlite":
+        with closing(Cluster()) as cluster:
+            compare("PostgreSQL", cluster.new_database, args.stored)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Effects at most once, only with permission, and honest about doubt."""

@@ -1,0 +1,286 @@
+"""The life of one key, as operations. No I/O happens here.
+
+Invariants:
+- `committed` is final.
+- An attempt starts only if no earlier one may have been applied, or the service will recognise its key.
+- An attempt's doubt ends only with its own definite answer, a settled lookup, or a person's word.
+- An attempt that has lost its lease changes nothing that a newer one wrote, but a success is never thrown away.
+"""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from indoubt.history.ledger import Attempt, Effect, Reason
+from indoubt.ledger.authority import find_denial
+from indoubt.ledger.operation import Caller, Operation, log
+from indoubt.ledger.owners import is_dead
+from indoubt.ledger.tables import EFFECTS, address
+from indoubt.store.transactions import Transaction
+
+Outcome = Literal["COMMITTED", "NOT_APPLIED", "IN_DOUBT"]
+Status = Literal["STARTED", "REPLAY", "CONFLICT", "WAIT", "DENIED", "EXHAUSTED", "NOT_APPLIED", "IN_DOUBT"]
+
+
+class Limits(Struct, frozen=True, gc=False):
+    lease: float
+    max_attempts: int
+    deadline: float | None = None
+    key_lifetime: float | None = None  # None unless the effect is replay-safe
+
+
+class Ruling(Struct, gc=False):
+    status: Status
+    now: float
+    record: Effect | None = None
+    reason: Reason | None = None
+
+
+class Start(Operation[Ruling]):
+    hopeful: ClassVar[bool] = True
+
+    caller: Caller
+    key: str
+    action: str
+    resource: str
+    payload: str
+    digest: str
+    ignored: str | None
+    limits: Limits
+    owner: str
+    token: str = ""
+    may_attempt: bool = True
+
+    def decide(self, transaction: Transaction) -> Ruling:
+        now = transaction.now
+        denial = find_denial(transaction, self.caller, self.action, self.resource)
+        # One who did hold the permission is still told what became of the effect: revoking hides nothing.
+        if denial is not None and denial not in ("REVOKED", "EXPIRED"):
+            return self._rule(transaction, "DENIED", None, denial)
+        record = transaction.get(EFFECTS, address(self.caller.job, self.key))
+        if record is not None and record.running is not None:
+            if record.running.token == self.token:
+                return Ruling("STARTED", now, record)
+            record = lapse_if_abandoned(transaction, record)
+        if record is None or record.state == "not_applied":
+            if denial is not None:
+                return self._rule(transaction, "DENIED", None, denial)
+            if record is not None and self._is_spent(record, now):
+                return self._rule(transaction, "EXHAUSTED", record)
+            if not self.may_attempt:
+                return self._rule(transaction, "NOT_APPLIED", record)
+            return self._launch(transaction, self._anew(record, now), None)
+        if record.digest != self.digest:
+            return self._rule(transaction, "CONFLICT", record)
+        if record.state == "committed":
+            return self._rule(transaction, "REPLAY", record)
+        if record.state == "running":
+            return Ruling("WAIT", now, record)
+        is_known_to_service = self.limits.key_lifetime is not None and now < (record.key_expires or 0)
+        if is_known_to_service and self.may_attempt and denial is None and not self._is_spent(record, now):
+            return self._launch(transaction, record, "replay_safe")
+        return self._rule(transaction, "IN_DOUBT", record, denial)
+
+    def _is_spent(self, record: Effect, now: float) -> bool:
+        deadline = self.limits.deadline
+        is_late = deadline is not None and record.budget_spent > 0 and now >= record.budget_since + deadline
+        return is_late or record.budget_spent >= self.limits.max_attempts
+
+    def _anew(self, old: Effect | None, now: float) -> Effect:
+        lifetime = self.limits.key_lifetime
+        return Effect(
+            job=self.caller.job,
+            key=self.key,
+            action=self.action,
+            resource=self.resource,
+            state="not_applied",
+            digest=self.digest,
+            updated=now,
+            payload=self.payload,
+            ignored=self.ignored,
+            attempts=old.attempts if old else 0,
+            budget_since=old.budget_since if old and old.budget_spent else now,
+            budget_spent=old.budget_spent if old else 0,
+            key_expires=None if lifetime is None else now + lifetime,
+        )
+
+    def _launch(self, transaction: Transaction, record: Effect, basis: str | None) -> Ruling:
+        now = transaction.now
+        attempt = Attempt(token=self.token, owner=self.owner, lease_until=now + self.limits.lease)
+        attempts, spent = record.attempts + 1, record.budget_spent + 1
+        record = replace(record, state="running", running=attempt, attempts=attempts, budget_spent=spent, updated=now)
+        transaction.put(EFFECTS, address(record.job, record.key), record, attempt.lease_until)
+        self._log(transaction, "STARTED", basis, attempts)
+        return Ruling("STARTED", now, record)
+
+    def _rule(
+        self, transaction: Transaction, status: Status, record: Effect | None, reason: Reason | None = None
+    ) -> Ruling:
+        self._log(transaction, status, reason, None)
+        return Ruling(status, transaction.now, record, reason)
+
+    def _log(self, transaction: Transaction, status: Status, reason: str | None, attempt: int | None) -> None:
+        caller = self.caller
+        log(
+            transaction,
+            "call",
+            status,
+            caller.job,
+            self.key,
+            subject=caller.subject,
+            grant=caller.grant,
+            action=self.action,
+            resource=self.resource,
+            digest=self.digest,
+            attempt=attempt,
+            reason=reason,
+        )
+
+
+class Renew(Operation[bool]):
+    hopeful: ClassVar[bool] = True
+
+    job: str
+    key: str
+    token: str
+    lease: float
+
+    def decide(self, transaction: Transaction) -> bool:
+        record = transaction.get(EFFECTS, address(self.job, self.key))
+        if record is None or record.running is None or record.running.token != self.token:
+            return False
+        attempt = replace(record.running, lease_until=transaction.now + self.lease)
+        transaction.put(EFFECTS, address(self.job, self.key), replace(record, running=attempt), attempt.lease_until)
+        return True
+
+
+class Finish(Operation[bool]):
+    """Replies whether the attempt still held its lease."""
+
+    hopeful: ClassVar[bool] = True
+
+    job: str
+    key: str
+    token: str
+    attempt: int
+    digest: str
+    outcome: Outcome
+    result: str | None = None
+    error: str | None = None  # the exception's type alone: its message may quote a secret
+
+    def decide(self, transaction: Transaction) -> bool:
+        record = transaction.get(EFFECTS, address(self.job, self.key))
+        if record is None:
+            return False
+        holds_lease = record.running is not None and record.running.token == self.token
+        facts = {"attempt": self.attempt, "note": self.error}
+        late = {} if holds_lease else {"reason": "late", "digest": self.digest}
+        log(transaction, "finish", self.outcome, self.job, self.key, **facts, **late)
+        if record.state == "committed":
+            return holds_lease
+        changes: dict[str, Any] = {"running": None} if holds_lease else {}
+        others = tuple(attempt for attempt in record.doubtful if attempt != self.attempt)
+        if self.outcome == "NOT_APPLIED":
+            changes["doubtful"] = others
+        elif self.outcome == "COMMITTED" and self.digest == record.digest:
+            changes |= {"succeeded": True, "result": self.result}
+        else:  # a success with a payload that has since been corrected is for a person to look at
+            changes |= {"doubtful": (*others, self.attempt), "doubt_since": transaction.now}
+        save(transaction, replace(record, **changes))
+        return holds_lease
+
+
+class Reconcile(Operation[Effect | None]):
+    """What the service said when it was asked at `asked`, about a key that had had `attempts` attempts."""
+
+    job: str
+    key: str
+    digest: str
+    attempts: int
+    asked: float
+    settle: float | None
+    answer: Literal["FOUND", "ABSENT", "FAILED"]
+    result: str | None = None
+
+    def decide(self, transaction: Transaction) -> Effect | None:
+        record = transaction.get(EFFECTS, address(self.job, self.key))
+        if record is None:
+            return None
+        status: str = self.answer
+        if self.answer == "FOUND" and record.state != "committed" and record.digest == self.digest:
+            record = save(transaction, replace(record, succeeded=True, result=self.result))
+        elif (
+            self.answer == "ABSENT"
+            and (record.state, record.attempts) == ("in_doubt", self.attempts)
+            and self.settle is not None
+            and self.asked >= record.doubt_since + self.settle
+        ):
+            status, record = "SETTLED", save(transaction, replace(record, doubtful=()))
+        log(transaction, "reconcile", status, self.job, self.key, attempt=self.attempts, digest=self.digest)
+        return record
+
+
+class Resolve(Operation[Effect]):
+    """A person's word on an effect in doubt. "Not applied" also gives it a new budget."""
+
+    job: str
+    key: str
+    committed: bool
+    result: str | None = None
+    subject: str | None = None
+    note: str | None = None
+
+    def decide(self, transaction: Transaction) -> Effect:
+        record = transaction.get(EFFECTS, address(self.job, self.key))
+        if record is None:
+            raise LookupError(f"job {self.job!r} has no effect with the key {self.key!r}")
+        record = lapse_if_abandoned(transaction, record)
+        if record.state == "committed" and self.committed:
+            return record
+        if record.state in ("committed", "running"):
+            raise ValueError(f"{self.key} is {record.state}, and so cannot be resolved")
+        status = "COMMITTED" if self.committed else "NOT_APPLIED"
+        log(transaction, "resolve", status, self.job, self.key, subject=self.subject, note=self.note)
+        if self.committed:
+            return save(transaction, replace(record, succeeded=True, result=self.result))
+        return save(transaction, replace(record, doubtful=(), budget_spent=0))
+
+
+def is_abandoned(record: Effect, now: float) -> bool:
+    return record.running is not None and (record.running.lease_until <= now or is_dead(record.running.owner))
+
+
+def lapse_if_abandoned(transaction: Transaction, record: Effect) -> Effect:
+    if record.running is None or not is_abandoned(record, transaction.now):
+        return record
+    log(transaction, "lapse", "IN_DOUBT", record.job, record.key, attempt=record.attempts)
+    since = max(record.doubt_since, min(transaction.now, record.running.lease_until))
+    doubtful = (*record.doubtful, record.attempts)
+    return save(transaction, replace(record, running=None, doubtful=doubtful, doubt_since=since))
+
+
+def save(transaction: Transaction, record: Effect) -> Effect:
+    """Store a record, in the state that its facts imply."""
+    now, due = transaction.now, None
+    if record.running is not None:
+        due = record.running.lease_until
+    elif record.succeeded:
+        record = replace(record, state="committed", updated=now, **_FORGOTTEN_ON_COMMIT)
+    elif record.doubtful:
+        record, due = replace(record, state="in_doubt", updated=now), record.doubt_since
+    else:
+        record = replace(record, state="not_applied", updated=now, ignored=None)
+    transaction.put(EFFECTS, address(record.job, record.key), record, due)
+    return record
+
+
+_FORGOTTEN_ON_COMMIT: dict[str, Any] = {
+    "ignored": None,
+    "doubtful": (),
+    "doubt_since": 0.0,
+    "budget_since": 0.0,
+    "budget_spent": 0,
+    "key_expires": None,
+    "succeeded": False,
+}

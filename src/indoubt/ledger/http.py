@@ -1,0 +1,178 @@
+"""An HTTP write through the ledger, with httpx or httpx2. Each request sent is one durable attempt."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
+from typing import Any, Unpack
+
+import msgspec
+
+from indoubt.ledger import values
+from indoubt.ledger.call import Steps
+from indoubt.ledger.context import current
+from indoubt.ledger.errors import NotApplied
+from indoubt.ledger.ledger import Ledger
+from indoubt.ledger.logical_request import LogicalRequest
+from indoubt.ledger.policy import Policy, PolicyOptions
+from indoubt.ledger.shells import drive, drive_async
+
+# By name, so that neither package need be imported. No byte of the request has left when these are raised.
+_NEVER_SENT = {"ConnectError", "ConnectTimeout", "PoolTimeout"}
+_NEVER_SENDABLE = {"UnsupportedProtocol", "InvalidURL"}
+
+
+class Refused(NotApplied):
+    """The service answered that it did nothing."""
+
+    response: Any = None
+
+
+class AmbiguousAnswerError(Exception):
+    """The service answered, and the write may or may not have been applied."""
+
+    response: Any = None
+    retry_after: float | None = None
+
+
+class HttpWriter:
+    """`key_header` says that the service honours that header, and so makes writes replay-safe."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        client: Any,
+        *,
+        key_header: str | None = None,
+        quote_key: bool = False,
+        not_applied: Iterable[int] = (),
+        **options: Unpack[PolicyOptions],
+    ) -> None:
+        if options.setdefault("replay_safe", key_header is not None) and key_header is None:
+            raise ValueError("replay_safe needs the key_header that the service honours")
+        self._ledger = ledger
+        self._client = client
+        self._key_header = key_header
+        self._quote = '"' if quote_key else ""
+        self._refusals = {429, *not_applied}
+        self._policy = Policy(**options)
+        self._is_async = inspect.iscoroutinefunction(client.send)
+
+    def post(self, url: str, **options: Any) -> Any:
+        return self.request("POST", url, **options)
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        *,
+        key: str,
+        json: Any = None,
+        data: dict[str, Any] | None = None,
+        params: dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+        ignore: Iterable[str] = (),
+        reconcile: Callable[[], Any] | None = None,
+        job: str | None = None,
+        action: str | None = None,
+        resource: str | None = None,
+    ) -> Any:
+        """The reply's body, parsed if it is JSON. With an async client, await it. Headers are never stored."""
+        if json is not None and data is not None:
+            raise ValueError("give json or data, not both")
+        form, body = ("json", msgspec.json.decode(values.encode(json))) if data is None else ("data", data)
+        ignored = {name: body[name] for name in ignore if isinstance(body, dict) and name in body}
+        compared = {name: body[name] for name in body if name not in ignored} if ignored else body
+        logical = LogicalRequest()
+
+        def send(first: str | None) -> Any:
+            sent = compared | values.decode(first) if first else compared
+            keyed = {self._key_header: f"{self._quote}{current().key}{self._quote}"} if self._key_header else {}
+            # A redirect would be a second request inside one attempt, and its failure would look like no send at all.
+            options = {form: sent, "params": params, "headers": {**(headers or {}), **keyed}, "follow_redirects": False}
+            exchange = _Exchange(logical, self._refusals, has_key=bool(keyed))
+            return (exchange.run_async if self._is_async else exchange.run)(self._client, method, url, options)
+
+        steps: Steps = self._ledger.call_steps(
+            self._policy,
+            send,
+            None if reconcile is None else lambda _: reconcile(),
+            key=key,
+            job=job,
+            action=action or f"{method.upper()} {url.partition('?')[0]}",
+            resource=resource,
+            payload=values.encode({"method": method.upper(), "url": url, "params": params, "body": compared}),
+            ignored=values.encode(ignored) if ignored else None,
+            result_type=Any,
+        )
+        return (drive_async if self._is_async else drive)(self._ledger.backend, steps)
+
+
+class _Exchange:
+    def __init__(self, logical: LogicalRequest, refusals: set[int], *, has_key: bool) -> None:
+        self._logical = logical
+        self._refusals = refusals
+        self._has_key = has_key
+        attempts = logical.attempts
+        logical.retry()
+        # Without an allowance the last request is over, and it is the ledger that has found a new one safe.
+        if logical.attempts == attempts:
+            logical.begin()
+            logical.launch()
+        self._generation = logical.attempts
+
+    def run(self, client: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+        with self._sending():
+            response = client.request(method, url, **options)
+        return self._read(response)
+
+    async def run_async(self, client: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+        with self._sending():
+            response = await client.request(method, url, **options)
+        return self._read(response)
+
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._logical.cancel()
+            name = type(error).__name__
+            if name in _NEVER_SENT | _NEVER_SENDABLE:
+                retry_after = 0 if name in _NEVER_SENT else None
+                raise NotApplied(f"the request was never sent: {name}", retry_after=retry_after) from error
+            raise
+
+    def _read(self, response: Any) -> Any:
+        status = response.status_code
+        self._logical.response(self._generation, status, response)
+        result = self._logical.result
+        if result is not None and result[0] == "success":
+            return _body(response)
+        # Under a key, 409 means that an earlier attempt is still in flight.
+        is_unclear = status in (408, 499) or (status == 409 and self._has_key) or not 400 <= status < 500
+        error: Refused | AmbiguousAnswerError
+        if status in self._refusals or not is_unclear:
+            error = Refused(f"the service refused the write with {status}")
+            error.retry_after = _retry_after(response) if result is None else None
+        else:
+            error = AmbiguousAnswerError(f"the service answered {status}")
+            error.retry_after = _retry_after(response)
+        error.response = response
+        raise error
+
+
+def _body(response: Any) -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        return response.text
+
+
+def _retry_after(response: Any) -> float:
+    text = response.headers.get("Retry-After", "").strip()
+    try:
+        return float(text) if text.isdecimal() else max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+    except ValueError:
+        return 0.0

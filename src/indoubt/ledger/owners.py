@@ -1,0 +1,33 @@
+"""Whether the process behind an attempt is known to be dead, so that a restart need not sit out its lease."""
+
+import functools
+import os
+from pathlib import Path
+
+
+def own_name() -> str:
+    pid = os.getpid()
+    return f"{_process_table(pid)}/{pid}"
+
+
+def is_dead(owner: str) -> bool:
+    """False whenever it cannot be told: on another machine, in another container, or off Linux."""
+    table, _, pid = owner.rpartition("/")
+    if not table or table != _process_table(os.getpid()):
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except (OSError, ValueError):
+        pass
+    return False
+
+
+@functools.cache
+def _process_table(_pid: int) -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return f"{boot[:13]}.{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return ""

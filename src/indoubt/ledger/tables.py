@@ -1,0 +1,48 @@
+"""Where each kind of record lives in the store."""
+
+import functools
+import re
+
+from indoubt.history.ledger import Effect, Entry, Grant, Job, Message, Request, Snapshot
+from indoubt.store.base import Reader
+from indoubt.store.transactions import Space
+
+MAX_NAME_BYTES = 1000
+
+EFFECTS = Space("effect", Effect)
+REQUESTS = Space("request", Request)
+GRANTS = Space("grant", Grant, read_often=True)
+JOBS = Space("job", Job, read_often=True)
+LOG = Space("log entry", Entry)
+
+_QUEUE_PREFIX = "queue/"
+_CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
+
+
+@functools.lru_cache(maxsize=1024)
+def queue_space(queue: str) -> Space[Message]:
+    return Space(_QUEUE_PREFIX + queue, Message)
+
+
+def address(job: str, key: str) -> str:
+    return f"{job}\x1f{key}"
+
+
+def check_name(what: str, name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the {what} must be a string, not {type(name).__name__}")
+    if not name or _CONTROL.search(name) or len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"the {what} must be 1 to {MAX_NAME_BYTES} bytes with no control character: {name[:60]!r}")
+    return name
+
+
+def read_snapshot(reader: Reader) -> Snapshot:
+    queues = (queue_space(space.removeprefix(_QUEUE_PREFIX)) for space in reader.spaces(_QUEUE_PREFIX))
+    return Snapshot(
+        log=((seq, LOG.decode(body)) for seq, body in reader.log()),
+        effects=(EFFECTS.decode(body) for _, body in reader.scan(EFFECTS.name)),
+        requests=(REQUESTS.decode(body) for _, body in reader.scan(REQUESTS.name)),
+        messages=(queue.decode(body) for queue in queues for _, body in reader.scan(queue.name)),
+        grants=(GRANTS.decode(body) for _, body in reader.scan(GRANTS.name)),
+        jobs=(JOBS.decode(body) for _, body in reader.scan(JOBS.name)),
+    )

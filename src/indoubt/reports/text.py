@@ -1,0 +1,40 @@
+"""Plain output. Text that came from an agent or a database must not reach a terminal as escapes."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+
+import msgspec
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ROWS_MEASURED = 1000
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def as_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(as_json(value))
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first rows set the widths, so that a million of them can stream."""
+    lines = ([one_line(str(cell)) for cell in row] for row in chain([heading], rows))
+    first = list(islice(lines, _ROWS_MEASURED))
+    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
+    for line in chain(first, lines):
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -1,0 +1,145 @@
+"""What both databases provide. The one way to write is a change that applies whole, if its reads still hold."""
+
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+SCHEMA_VERSION = 1
+
+# `due` is set only while a document needs attention, so its index stays small however many there are.
+TABLES = """
+CREATE TABLE indoubt_schema (version INTEGER NOT NULL);
+CREATE TABLE indoubt_documents (
+    space {key} NOT NULL, key {key} NOT NULL, version BIGINT NOT NULL, due DOUBLE PRECISION, body TEXT NOT NULL,
+    PRIMARY KEY (space, key)
+) {clustered};
+CREATE INDEX indoubt_due ON indoubt_documents (space, due) WHERE due IS NOT NULL;
+CREATE TABLE indoubt_log (seq {serial} PRIMARY KEY, subject TEXT NOT NULL, body TEXT NOT NULL);
+"""
+PUT = "INSERT INTO indoubt_documents (space, key, version, due, body) {rows} ON CONFLICT (space, key) DO UPDATE SET "
+PUT += "version = excluded.version, due = excluded.due, body = excluded.body"
+APPEND = "INSERT INTO indoubt_log (subject, body) {rows}"
+
+_PAGE_ROWS = 2_000
+
+
+class StoreError(Exception):
+    """The database could not do what was asked. Nothing that it acknowledged earlier is lost."""
+
+
+class ConnectionLostError(StoreError):
+    """The change may or may not have been applied."""
+
+
+class Change(NamedTuple):
+    reads: list[tuple[str, str, int]]  # space, key, and the version seen; 0 for a document that is not there
+    writes: list[tuple[str, str, int, float | None, str]]  # space, key, version, due, body; each was also read
+    log: list[tuple[str, str]]  # subject, body
+
+
+class Query(Protocol):
+    def __call__(self, sql: str, values: Sequence[object] = ()) -> list[Any]: ...
+
+
+class Reader:
+    def __init__(self, query: Query) -> None:
+        self._query = query
+
+    def read(self, space: str, key: str) -> tuple[int, str] | None:
+        rows = self._query("SELECT version, body FROM indoubt_documents WHERE space = ? AND key = ?", (space, key))
+        return rows[0] if rows else None
+
+    def due(self, space: str, until: float, most: int) -> list[tuple[str, str]]:
+        sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND due <= ? ORDER BY due LIMIT ?"
+        return self._query(sql, (space, until, most))
+
+    def scan(self, space: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+        """In key order, a page at a time."""
+        sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND key {} ? AND key < ? ORDER BY key LIMIT ?"
+        comparison, start = ">=", prefix
+        while rows := self._query(sql.format(comparison), (space, start, prefix + "\U0010ffff", _PAGE_ROWS)):
+            yield from rows
+            comparison, start = ">", rows[-1][0]
+
+    def spaces(self, prefix: str) -> Iterator[str]:
+        sql = "SELECT min(space) FROM indoubt_documents WHERE space > ?"
+        space = prefix
+        while (space := self._query(sql, (space,))[0][0]) is not None and space.startswith(prefix):
+            yield space
+
+    def log(self, subject: str | None = None) -> Iterator[tuple[int, str]]:
+        only, values = ("", ()) if subject is None else ("AND subject = ?", (subject,))
+        sql = f"SELECT seq, body FROM indoubt_log WHERE seq > ? {only} ORDER BY seq LIMIT {_PAGE_ROWS}"
+        last = 0
+        while rows := self._query(sql, (last, *values)):
+            yield from rows
+            last = rows[-1][0]
+
+
+class Store(Reader, ABC):
+    name: str  # for messages, and so without a password
+
+    def __init__(self) -> None:
+        super().__init__(self.query)
+        _open_stores.add(self)
+
+    @abstractmethod
+    def now(self) -> float:
+        """Unix time on the one clock that all of this database's users share."""
+
+    @abstractmethod
+    def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]: ...
+
+    @abstractmethod
+    def apply(self, change: Change) -> bool:
+        """True once the change is durable; False, with nothing done, if a document that it read has moved on."""
+
+    @abstractmethod
+    async def apply_async(self, change: Change) -> bool: ...
+
+    @abstractmethod
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        """A view that later changes do not alter."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of connections. The next use opens new ones."""
+
+    @abstractmethod
+    def around_fork(self, phase: str) -> None:
+        """`phase` is "before", "parent" or "child"."""
+
+    def check_version(self, version: int) -> None:
+        if version > SCHEMA_VERSION:
+            raise StoreError(
+                f"{self.name} has schema version {version}, and this indoubt knows only {SCHEMA_VERSION}. "
+                "It was left untouched; upgrade indoubt to use it"
+            )
+
+
+_open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_forking: list[Store] = []
+
+
+def _before_fork() -> None:
+    _fork_lock.acquire()
+    _forking[:] = _open_stores
+    for store in _forking:
+        store.around_fork("before")
+
+
+def _after_fork(phase: str) -> None:
+    while _forking:
+        _forking.pop().around_fork(phase)
+    _fork_lock.release()
+
+
+_fork_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _after_fork("parent"), after_in_child=lambda: _after_fork("child")
+    )

@@ -1,0 +1,187 @@
+"""The store in PostgreSQL. A change is one statement, so it costs one round trip."""
+
+import functools
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from indoubt.store.base import (
+    APPEND,
+    PUT,
+    SCHEMA_VERSION,
+    TABLES,
+    Change,
+    ConnectionLostError,
+    Reader,
+    Store,
+    StoreError,
+)
+
+MAX_CONNECTIONS = 8
+
+_CLOCK_CHECK_SECONDS = 60.0
+_SCHEMA = f"""
+{TABLES.format(key='TEXT COLLATE "C"', clustered="", serial="BIGINT GENERATED ALWAYS AS IDENTITY")}
+INSERT INTO indoubt_schema VALUES ({SCHEMA_VERSION});
+
+CREATE FUNCTION indoubt_refuse() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN RAISE EXCEPTION 'the log is append-only'; END $$;
+CREATE TRIGGER indoubt_log_append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON indoubt_log
+    EXECUTE FUNCTION indoubt_refuse();
+
+-- An advisory lock covers a document that does not exist yet, and a volatile function reads after it is taken.
+CREATE FUNCTION indoubt_holds(the_space text, the_key text, seen bigint, will_write boolean)
+RETURNS boolean VOLATILE LANGUAGE plpgsql AS $$
+DECLARE lock_id bigint := hashtextextended(the_space || ' ' || the_key, 0);
+BEGIN
+    IF will_write THEN PERFORM pg_advisory_xact_lock(lock_id);
+    ELSE PERFORM pg_advisory_xact_lock_shared(lock_id);
+    END IF;
+    RETURN seen = coalesce((SELECT version FROM indoubt_documents WHERE space = the_space AND key = the_key), 0);
+END $$;
+"""
+_SESSION = """
+SELECT set_config('default_transaction_isolation', 'read committed', false), set_config('lock_timeout', $1, false),
+    set_config('enable_seqscan', 'off', false),
+    CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
+"""
+
+Cursor = psycopg.RawCursor[Any]
+
+
+class PostgresStore(Store):
+    def __init__(self, url: str, timeout: float, create: bool) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except psycopg.Error:
+            raise StoreError("the PostgreSQL URL cannot be parsed") from None  # psycopg's message may quote a password
+        self.name = f"PostgreSQL database {given.get('dbname', '')!r} at {given.get('host', 'the default host')}"
+        self._timeout = timeout
+        # Without these, a server that vanishes leaves a caller waiting for hours.
+        patience = {"connect_timeout": max(2, round(timeout)), "tcp_user_timeout": round(timeout * 3000)}
+        self._settings: dict[str, Any] = {"keepalives_idle": max(1, round(timeout)), **patience, **given}
+        self._idle: list[Cursor] = []
+        self._inherited: list[Cursor] = []
+        self._start_pool()
+        super().__init__()
+        with self._cursor() as cursor, cursor.connection.transaction():
+            self._prepare_schema(cursor, create)
+        self._check_clock()
+
+    def now(self) -> float:
+        return time.monotonic() + self._clock_offset
+
+    def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
+        with self._cursor() as cursor:
+            return cursor.execute(_numbered(sql), values).fetchall()
+
+    def apply(self, change: Change) -> bool:
+        if time.monotonic() > self._clock_checked + _CLOCK_CHECK_SECONDS:
+            self._check_clock()
+        written = {write[:2] for write in change.writes}
+        reads = sorted(change.reads)  # everyone locks in the same order, so nobody deadlocks
+        sql = _statement(tuple(read[:2] in written for read in reads), len(change.writes), len(change.log))
+        values = [value for rows in (reads, change.writes, change.log) for row in rows for value in row]
+        with self._cursor() as cursor:
+            return cursor.execute(sql, values).rowcount > 0
+
+    async def apply_async(self, change: Change) -> bool:
+        import asyncio
+
+        return await asyncio.wrap_future(self._threads.submit(self.apply, change))
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Reader]:
+        try:
+            with closing(self._connect()) as connection:
+                cursor = psycopg.RawCursor(connection)
+                cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+                yield Reader(lambda sql, values=(): cursor.execute(_numbered(sql), values).fetchall())
+        except psycopg.Error as error:
+            raise StoreError(f"{self.name}: {error}") from error
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for cursor in idle:
+            cursor.connection.close()
+
+    def around_fork(self, phase: str) -> None:
+        if phase == "child":
+            self._inherited += self._idle  # closing them would end the parent's sessions
+            self._start_pool()
+
+    def _start_pool(self) -> None:
+        self._idle = []
+        self._room = threading.Semaphore(MAX_CONNECTIONS)
+        self._threads = ThreadPoolExecutor(MAX_CONNECTIONS, "indoubt-postgres")
+
+    @contextmanager
+    def _cursor(self) -> Iterator[Cursor]:
+        with self._room:
+            cursor = None
+            try:
+                try:
+                    cursor = self._idle.pop()
+                except IndexError:
+                    cursor = psycopg.RawCursor(self._connect())
+                yield cursor
+            except BaseException as error:
+                was_lost = cursor is not None and cursor.connection.broken
+                if cursor is not None:
+                    cursor.connection.close()
+                if was_lost:
+                    self.close()  # the others went the same way
+                    raise ConnectionLostError(f"{self.name}: the connection was lost ({error})") from error
+                if isinstance(error, psycopg.Error):
+                    raise StoreError(f"{self.name}: {error}") from error
+                raise
+            self._idle.append(cursor)
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        connection = psycopg.connect(autocommit=True, prepare_threshold=0, **self._settings)
+        psycopg.RawCursor(connection).execute(_SESSION, [f"{round(self._timeout * 1000)}ms"])
+        return connection
+
+    def _prepare_schema(self, cursor: Cursor, create: bool) -> None:
+        cursor.execute("SELECT pg_advisory_xact_lock(hashtext('indoubt_schema'))")
+        exists = "SELECT 1 FROM pg_class WHERE relname = 'indoubt_schema' AND pg_table_is_visible(oid)"
+        if cursor.execute(exists).rowcount:
+            self.check_version(cursor.execute("SELECT coalesce(max(version), 0) FROM indoubt_schema").fetchall()[0][0])
+        elif create:
+            cursor.execute(_SCHEMA.encode(), prepare=False)
+        else:
+            raise StoreError(f"{self.name} holds no ledger")
+
+    def _check_clock(self) -> None:
+        """Leases and expiries go by the server's clock, whatever each machine believes the time to be."""
+        with self._cursor() as cursor:
+            ((server_time,),) = cursor.execute("SELECT extract(epoch FROM clock_timestamp())::float8").fetchall()
+            self._clock_checked = time.monotonic()
+        self._clock_offset: float = server_time - self._clock_checked
+
+
+@functools.cache
+def _numbered(sql: str) -> bytes:
+    first, *rest = sql.split("?")
+    return (first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))).encode()
+
+
+@functools.lru_cache(maxsize=256)
+def _statement(will_write: tuple[bool, ...], writes: int, entries: int) -> bytes:
+    holds = "true"
+    for exclusive in reversed(will_write):  # CASE is the one construct whose order of evaluation is promised
+        holds = f"CASE WHEN indoubt_holds(?, ?, ?::bigint, {exclusive}) THEN {holds} END"
+    steps = [f"valid AS MATERIALIZED (SELECT WHERE {holds})"]
+    if writes:
+        rows = ", ".join(["(?, ?, ?::bigint, ?::float8, ?)"] * writes)
+        steps.append(f"put AS ({PUT.format(rows=f'SELECT new.* FROM valid, (VALUES {rows}) AS new')})")
+    if entries:
+        rows = ", ".join(["(?, ?)"] * entries)
+        steps.append(f"logged AS ({APPEND.format(rows=f'SELECT new.* FROM valid, (VALUES {rows}) AS new')})")
+    return _numbered(f"WITH {', '.join(steps)} SELECT 1 FROM valid")

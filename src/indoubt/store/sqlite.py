@@ -1,0 +1,187 @@
+"""The store in one SQLite file: WAL, flushed on every commit."""
+
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from indoubt.store.base import APPEND, PUT, SCHEMA_VERSION, TABLES, Change, Reader, Store, StoreError
+from indoubt.store.batching import LoopBatcher, ThreadBatcher
+
+_SCHEMA = [
+    *TABLES.format(key="TEXT", clustered="WITHOUT ROWID", serial="INTEGER").split(";")[:-1],
+    *(
+        f"CREATE TRIGGER indoubt_log_{verb} BEFORE {verb} ON indoubt_log "
+        "BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END"
+        for verb in ("update", "delete")
+    ),
+    f"INSERT INTO indoubt_schema VALUES ({SCHEMA_VERSION})",
+]
+_VERSION = "SELECT version FROM indoubt_documents WHERE space = ? AND key = ?"
+_PUT = PUT.format(rows="VALUES (?, ?, ?, ?, ?)")
+_APPEND = APPEND.format(rows="VALUES (?, ?)")
+_CAUSES = {
+    "SQLITE_BUSY": "another process has kept it locked for too long",
+    "SQLITE_FULL": "the disk is full",
+    "SQLITE_IOERR": "it could not be read or written; the disk may be full or failing",
+    "SQLITE_CORRUPT": "it is corrupt. Restore it from a backup: with an empty one, old effects would run again",
+    "SQLITE_NOTADB": "it is corrupt, or not a SQLite file",
+    "SQLITE_CANTOPEN": "it cannot be opened; check that its folder exists and can be written",
+    "SQLITE_READONLY": "it is read-only",
+}
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path, timeout: float, create: bool) -> None:
+        self.name = str(path)
+        self._path = path
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._start_batching()
+        super().__init__()
+        with self._lock:
+            try:
+                self._connection = self._connect(create)
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+
+    def now(self) -> float:
+        return time.time()
+
+    def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
+        with self._lock:
+            try:
+                return self._connected().execute(sql, values).fetchall()
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+
+    def apply(self, change: Change) -> bool:
+        return self._threads.apply(change)
+
+    async def apply_async(self, change: Change) -> bool:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        batcher = self._loops.get(loop) or self._loops.setdefault(loop, LoopBatcher(self._apply_all))
+        return await batcher.submit(loop, change)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Reader]:
+        try:
+            with closing(self._connect(create=False)) as connection:
+                connection.execute("BEGIN")
+                yield Reader(lambda sql, values=(): connection.execute(sql, values).fetchall())
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def around_fork(self, phase: str) -> None:
+        # A child would believe that it holds the parent's file locks, even on a new connection. So none stays open.
+        if phase == "before":
+            self._lock.acquire()
+            self._disconnect()
+            return
+        if phase == "child":
+            self._start_batching()
+        self._lock.release()
+
+    def _start_batching(self) -> None:
+        self._threads = ThreadBatcher(self._apply_all)
+        self._loops: weakref.WeakKeyDictionary[object, LoopBatcher] = weakref.WeakKeyDictionary()
+
+    def _apply_all(self, changes: list[Change]) -> list[bool]:
+        with self._lock:
+            try:
+                connection = self._connected()
+                connection.execute("BEGIN IMMEDIATE")
+                try:
+                    outcomes = _write(connection, changes)
+                    connection.execute("COMMIT")
+                finally:
+                    if connection.in_transaction:
+                        connection.execute("ROLLBACK")
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+        return outcomes
+
+    def _connected(self) -> sqlite3.Connection:
+        # Never created again: if the file has gone, an empty one would let every old effect run a second time.
+        self._connection = self._connection or self._connect(create=False)
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _connect(self, create: bool) -> sqlite3.Connection:
+        if not create and not self._path.exists():
+            raise StoreError(f"{self.name}: no such file")
+        connection = sqlite3.connect(self._path, self._timeout, isolation_level=None, check_same_thread=False)
+        try:
+            if not self._has_schema(connection) and not create:
+                raise StoreError(f"{self.name} holds no ledger")
+            self._use_wal(connection)
+            connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA fullfsync = ON")  # macOS flushes no further than the drive's cache without it
+            if not self._has_schema(connection):
+                connection.execute("BEGIN IMMEDIATE")
+                for statement in () if self._has_schema(connection) else _SCHEMA:
+                    connection.execute(statement)
+                connection.execute("COMMIT")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _has_schema(self, connection: sqlite3.Connection) -> bool:
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'indoubt_schema'").fetchall():
+            return False
+        self.check_version(connection.execute("SELECT coalesce(max(version), 0) FROM indoubt_schema").fetchall()[0][0])
+        return True
+
+    def _use_wal(self, connection: sqlite3.Connection) -> None:
+        # SQLite does not wait for this lock as it does for others, so processes that start together must retry.
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                connection.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+
+    def _explain(self, error: sqlite3.Error) -> StoreError:
+        family = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        return StoreError(f"{self.name}: {_CAUSES.get(family, 'it could not be used')} ({error})")
+
+
+def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
+    versions: dict[tuple[str, str], int] = {}
+    writes, log, outcomes = [], [], []
+    for change in changes:
+        for space, key, seen in change.reads:
+            if (space, key) not in versions:
+                rows = connection.execute(_VERSION, (space, key)).fetchall()
+                versions[space, key] = rows[0][0] if rows else 0
+            if versions[space, key] != seen:
+                outcomes.append(False)
+                break
+        else:
+            outcomes.append(True)
+            for write in change.writes:
+                versions[write[:2]] = write[2]
+            writes += change.writes
+            log += change.log
+    connection.executemany(_PUT, writes)
+    connection.executemany(_APPEND, log)
+    return outcomes

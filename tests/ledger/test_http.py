@@ -1,0 +1,125 @@
+import asyncio
+import json
+import socket
+import threading
+import time
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import httpx2
+import pytest
+
+from indoubt import Conflict, HttpWriter, InDoubt, Ledger, NotApplied
+
+
+@pytest.fixture
+def shop():
+    """Answers with `server.answers` in turn, then 201. None cuts the connection, and "hang" never answers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.seen.append((self.headers["Idempotency-Key"], body, time.monotonic()))
+            status, retry_after = server.answers.pop(0) if server.answers else (201, None)
+            if status == "hang":
+                self.rfile.read(1)
+            elif status is not None:
+                self.send_response(status)
+                self.send_header("Retry-After", retry_after or "0")
+                self.end_headers()
+                self.wfile.write(b'{"id": "r1"}')
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.answers, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def ledger(tmp_path, monkeypatch):
+    monkeypatch.setattr("indoubt.ledger.call._FIRST_PAUSE_SECONDS", 0.001)
+    return Ledger(tmp_path / "db")
+
+
+KEYED = {"key_header": "Idempotency-Key"}
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2])
+@pytest.mark.parametrize(
+    ("options", "statuses", "outcome", "sent"),
+    [
+        ({}, [429], dict, 2),
+        ({}, [429] * 9, NotApplied, 3),
+        ({}, [400], NotApplied, 1),
+        ({}, [503], InDoubt, 1),
+        ({"not_applied": [503]}, [503], dict, 2),
+        ({}, [500], InDoubt, 1),
+        ({}, [303], InDoubt, 1),
+        ({}, [None], InDoubt, 1),
+        (KEYED, [None, 503], dict, 3),
+        (KEYED, [None, 409], dict, 3),
+        (KEYED, [None, 422], InDoubt, 2),
+        (KEYED, [500] * 9, InDoubt, 3),
+    ],
+)
+def test_which_answers_are_retried(ledger, shop, library, options, statuses, outcome, sent):
+    shop.answers = [(status, None) for status in statuses]
+    with library.Client(base_url=shop.url) as client:
+        try:
+            result = HttpWriter(ledger, client, **options).post("/refunds", key="k", json={"order": "A"})
+        except (NotApplied, InDoubt) as error:
+            result = error
+    assert isinstance(result, outcome)
+    assert len(shop.seen) == ledger.find("k").attempts == sent
+    assert len({key for key, _, _ in shop.seen}) == 1
+
+
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_retry_after_is_honoured(ledger, shop, form):
+    shop.answers = [(429, "1" if form == "seconds" else formatdate(time.time() + 3, usegmt=True))]
+    HttpWriter(ledger, httpx.Client(base_url=shop.url)).post("/refunds", key="k", json={})
+    assert shop.seen[1][2] - shop.seen[0][2] >= 1
+
+
+def test_a_long_retry_after_is_left_to_the_caller(ledger, shop):
+    shop.answers = [(429, "86400")]
+    with pytest.raises(NotApplied) as caught:
+        HttpWriter(ledger, httpx.Client(base_url=shop.url)).post("/refunds", key="k", json={})
+    assert (caught.value.retry_after, caught.value.response.status_code) == (86400, 429)
+
+
+def test_a_refused_connection_is_not_applied(ledger):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(NotApplied):
+            HttpWriter(ledger, httpx.Client()).post(f"http://127.0.0.1:{closed.getsockname()[1]}/", key="k")
+
+
+def test_cancellation_leaves_doubt_and_the_next_call_sends_the_first_body(ledger, shop):
+    shop.answers = [("hang", None)]
+
+    async def main():
+        async with httpx.AsyncClient(base_url=shop.url) as client:
+            writer = HttpWriter(ledger, client, **KEYED, quote_key=True)
+
+            def post(**body):
+                return writer.post("/refunds", key="k", json=body, ignore=["why"], headers={"Authorization": "SECRET"})
+
+            task = asyncio.create_task(post(order="A", why="first"))
+            while not shop.seen:
+                await asyncio.sleep(0.01)
+            task.cancel()
+            await asyncio.wait([task])
+            assert (task.cancelled(), ledger.find("k").state) == (True, "in_doubt")
+            assert await post(order="A", why="second") == await post(order="A", why="third") == {"id": "r1"}
+            with pytest.raises(Conflict, match=r"body\.order"):
+                await post(order="B")
+
+    asyncio.run(main())
+    assert [(key[0], body) for key, body, _ in shop.seen] == [('"', {"order": "A", "why": "first"})] * 2
+    assert "SECRET" not in repr(ledger.find("k"))

@@ -1,0 +1,31 @@
+"""Helpers for the ledger's tests."""
+
+import sqlite3
+from contextlib import closing
+
+import psycopg
+
+from indoubt.checker.ledger_audit import audit_ledger
+from indoubt.ledger.tables import read_snapshot
+
+
+def audit(ledger):
+    with ledger.backend.store.snapshot() as reader:
+        return [(finding.code, finding.message) for finding in audit_ledger(read_snapshot(reader))]
+
+
+def run_sql(location, statement):
+    """Behind the ledger's back."""
+    is_postgres = "://" in location
+    connection = psycopg.connect(location, autocommit=True) if is_postgres else sqlite3.connect(location)
+    with closing(connection):
+        cursor = connection.execute(statement)
+        rows = cursor.fetchall() if cursor.description else None
+        connection.commit()
+        return rows
+
+
+def move_clock(ledger, seconds):
+    store = ledger.backend.store
+    now = store.now
+    store.now = lambda: now() + seconds
