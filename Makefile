@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 PIN := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint bench pin
+.PHONY: demo test soak lint bench pin
 
 # The first check must exit 1: finding the double refund is the point.
 demo: $(VENV)/demo.installed
@@ -14,6 +14,10 @@ demo: $(VENV)/demo.installed
 test: lint
 	$(VENV)/bin/pytest --quiet --numprocesses 3
 
+# The soaks, races and example checks at their full size. It takes about a quarter of an hour.
+soak: $(VENV)/dev.installed
+	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or after_a_revocation or each_example"
+
 lint: $(VENV)/dev.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -22,6 +26,7 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/dev.installed
 	$(VENV)/bin/python benchmarks/check_speed.py
+	$(VENV)/bin/python benchmarks/ledger_speed.py
 
 # Needs uv.
 pin:

@@ -6,6 +6,7 @@ python benchmarks/ledger_speed.py [--stored N]
 import argparse
 import asyncio
 import os
+import random
 import sqlite3
 import statistics
 import sys
@@ -21,14 +22,15 @@ from dbos import DBOS, SetWorkflowID
 from indoubt import Ledger
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from ledgers import run_sql
 from postgres import Cluster
 
 CALLERS = 64
-ROUNDS = 5
+ROUNDS = 7
 
 
 def new_order():
-    return os.urandom(12).hex()
+    return f"{random.getrandbits(96):024x}"
 
 
 def refund(order: str, amount: int) -> dict:
@@ -97,6 +99,21 @@ def ways_to_call(ledger):
     }
 
 
+def filled(location, count):
+    """Copies of one real effect and its log, under random keys: a million real calls would take many minutes."""
+    ledger = Ledger(location)
+    ledger.effect(key="refund:{order}")(refund)(new_order(), 40)
+    numbers = f"(WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) SELECT i FROM n) n"
+    order = "substr(md5(i::text), 1, 24)" if "://" in location else "lower(hex(randomblob(12)))"
+    key = f"substr(key, 1, length(key) - 24) || {order}"
+    run_sql(
+        location, f"INSERT INTO indoubt_documents SELECT space, {key}, 2, due, body FROM indoubt_documents, {numbers}"
+    )
+    run_sql(location, f"INSERT INTO indoubt_log (subject, body) SELECT subject, body FROM indoubt_log, {numbers}")
+    run_sql(location, "CHECKPOINT" if "://" in location else "PRAGMA wal_checkpoint(TRUNCATE)")
+    return ledger
+
+
 def rates(contenders):
     """They take turns, so that a slow moment of the machine falls on all alike."""
     seen = {name: [] for name in contenders}
@@ -126,8 +143,7 @@ def compare(title, new_location, stored):
         step, bare = rate / measured["DBOS step"], rate / measured["two bare commits"]
         print(f"  {name:26} {rate:7,.0f}/s {step:6.2f} x DBOS step {bare:6.2f} x bare")
     if stored:
-        empty, large = (ways_to_call(Ledger(new_location())) for _ in range(2))
-        large[f"ledger, {CALLERS} tasks"][0](stored)
+        empty, large = ways_to_call(Ledger(new_location())), ways_to_call(filled(new_location(), stored))
         sizes = rates({"empty": empty["ledger, one caller"], "large": large["ledger, one caller"]})
         print(f"  with {stored:,} stored: {sizes['large']:,.0f}/s, {sizes['large'] / sizes['empty']:.0%} of empty")
 

@@ -27,7 +27,10 @@ MAX_PAUSE_SECONDS = 60.0
 
 _FIRST_PAUSE_SECONDS = 0.2
 _RECORDING_PAUSES = (0.1, 0.5, 2.0)
-_jitter = random.SystemRandom()
+# Our own, since a program may seed the shared one. os.urandom would hand the GIL to another thread on every call.
+_chance = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_chance.seed)
 
 Work = Callable[[str | None], Any]  # takes the first values of the ignored arguments
 
@@ -61,7 +64,7 @@ class Call:
         self._refuse_recursion()
         start, poll_seconds = self.start, 0.002
         while True:
-            start.token = os.urandom(8).hex()
+            start.token = f"{_chance.getrandbits(64):x}"
             asked = time.monotonic()
             ruling: Ruling = yield start
             record = ruling.record
@@ -144,7 +147,7 @@ class Call:
             return False
         pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(self._retries_used, 20), MAX_PAUSE_SECONDS)
         self._retries_used += 1
-        yield max(at_least or 0.0, pause * _jitter.uniform(0.5, 1.0))
+        yield max(at_least or 0.0, pause * _chance.uniform(0.5, 1.0))
         return True
 
     def _settle_doubt(self, ruling: Ruling, record: Effect) -> Steps:

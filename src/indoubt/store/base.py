@@ -16,7 +16,7 @@ CREATE TABLE indoubt_schema (version INTEGER NOT NULL);
 CREATE TABLE indoubt_documents (
     space {key} NOT NULL, key {key} NOT NULL, version BIGINT NOT NULL, due DOUBLE PRECISION, body TEXT NOT NULL,
     PRIMARY KEY (space, key)
-) {clustered};
+);
 CREATE INDEX indoubt_due ON indoubt_documents (space, due) WHERE due IS NOT NULL;
 CREATE TABLE indoubt_log (seq {serial} PRIMARY KEY, subject TEXT NOT NULL, body TEXT NOT NULL);
 """

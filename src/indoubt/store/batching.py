@@ -1,6 +1,7 @@
 """Concurrent callers share one commit, since the flush to disk is most of its cost."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,36 +24,37 @@ class _Ticket:
 
 
 class ThreadBatcher:
-    """One caller leads: it commits all that is queued, then hands the lead to the first who queued meanwhile."""
+    """One caller leads: it commits all that is queued. Then each thread wakes the next, and the last one to wake
+    passes the lead on. Woken all at once they would only fight for the GIL, and the next batch would start half empty.
+    """
 
     def __init__(self, apply_all: ApplyAll) -> None:
         self._apply_all = apply_all
         self._lock = threading.Lock()
-        self._queue: list[_Ticket] = []
-        self._leader: _Ticket | None = None
+        self._queued: list[_Ticket] = []
+        self._served: deque[_Ticket] = deque()
+        self._awake: _Ticket | None = None
 
     def apply(self, change: Change) -> bool:
         ticket = _Ticket(change)
         try:
             with self._lock:
-                self._queue.append(ticket)
-                self._leader = self._leader or ticket
-                must_wait = self._leader is not ticket
+                self._queued.append(ticket)
+                must_wait = self._awake is not None
+                self._awake = self._awake or ticket
             if must_wait:
                 ticket.turn.acquire()
             if ticket.outcome is None:
-                self._lead()
-        finally:
-            # Also on Ctrl-C, or all who come later would wait for ever.
-            if ticket.outcome is None or self._leader is ticket:
-                self._leave(ticket)
+                self._lead(ticket)
+        finally:  # also on Ctrl-C, or all who come later would wait for ever
+            self._leave(ticket)
         if isinstance(ticket.outcome, BaseException):
             raise StoreError(str(ticket.outcome) or "the commit was interrupted") from ticket.outcome.__cause__
         return bool(ticket.outcome)
 
-    def _lead(self) -> None:
+    def _lead(self, leader: _Ticket) -> None:
         with self._lock:
-            batch, self._queue = self._queue, []
+            batch, self._queued = self._queued, []
         outcomes: list[Any] = []
         try:
             outcomes = self._apply_all([ticket.change for ticket in batch])
@@ -62,17 +64,21 @@ class ThreadBatcher:
         finally:
             for ticket, outcome in zip(batch, outcomes, strict=False):
                 ticket.outcome = outcome
-                ticket.turn.release()
+            with self._lock:
+                self._served.extend(ticket for ticket in batch if ticket is not leader and ticket.turn.locked())
 
     def _leave(self, ticket: _Ticket) -> None:
         with self._lock:
-            if ticket.outcome is None and ticket in self._queue:
-                self._queue.remove(ticket)
-            if self._leader is ticket:
-                self._leader = self._queue[0] if self._queue else None
-                if self._leader is not None:
-                    turn = self._leader.turn
-                    turn.release()
+            if self._awake is ticket:
+                if ticket.outcome is None:
+                    self._queued = [other for other in self._queued if other is not ticket]
+                self._awake = self._served.popleft() if self._served else self._queued[0] if self._queued else None
+                if self._awake is not None:
+                    self._awake.turn.release()
+            else:  # interrupted while it waited
+                ticket.turn.release()
+                self._queued = [other for other in self._queued if other is not ticket]
+                self._served = deque(other for other in self._served if other is not ticket)
 
 
 class LoopBatcher:

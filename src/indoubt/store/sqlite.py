@@ -1,11 +1,13 @@
 """The store in one SQLite file: WAL, flushed on every commit."""
 
+import functools
 import sqlite3
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from indoubt.store.base import APPEND, PUT, SCHEMA_VERSION, TABLES, Change, Read
 from indoubt.store.batching import LoopBatcher, ThreadBatcher
 
 _SCHEMA = [
-    *TABLES.format(key="TEXT", clustered="WITHOUT ROWID", serial="INTEGER").split(";")[:-1],
+    *TABLES.format(key="TEXT", serial="INTEGER").split(";")[:-1],
     *(
         f"CREATE TRIGGER indoubt_log_{verb} BEFORE {verb} ON indoubt_log "
         "BEGIN SELECT RAISE(ABORT, 'the log is append-only'); END"
@@ -21,9 +23,8 @@ _SCHEMA = [
     ),
     f"INSERT INTO indoubt_schema VALUES ({SCHEMA_VERSION})",
 ]
-_VERSION = "SELECT version FROM indoubt_documents WHERE space = ? AND key = ?"
-_PUT = PUT.format(rows="VALUES (?, ?, ?, ?, ?)")
-_APPEND = APPEND.format(rows="VALUES (?, ?)")
+_VERSIONS = "SELECT space, key, version FROM ({rows}) CROSS JOIN indoubt_documents ON space = column1 AND key = column2"
+_ROWS_PER_STATEMENT = 64
 _CAUSES = {
     "SQLITE_BUSY": "another process has kept it locked for too long",
     "SQLITE_FULL": "the disk is full",
@@ -125,10 +126,14 @@ class SqliteStore(Store):
     def _connect(self, create: bool) -> sqlite3.Connection:
         if not create and not self._path.exists():
             raise StoreError(f"{self.name}: no such file")
-        connection = sqlite3.connect(self._path, self._timeout, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self._path, self._timeout, isolation_level=None, check_same_thread=False, cached_statements=256
+        )
         try:
             if not self._has_schema(connection) and not create:
                 raise StoreError(f"{self.name} holds no ledger")
+            connection.execute("PRAGMA page_size = 2048")  # a commit writes whole pages, and most records are small
+            connection.execute("PRAGMA wal_autocheckpoint = 4000")
             self._use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")  # macOS flushes no further than the drive's cache without it
@@ -166,22 +171,31 @@ class SqliteStore(Store):
 
 
 def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
-    versions: dict[tuple[str, str], int] = {}
+    """A few long statements, because each one hands the GIL to every other waiting thread."""
+    places = list({read[:2]: None for change in changes for read in change.reads})
+    versions = {(space, key): version for space, key, version in _run_rows(connection, _VERSIONS, places)}
     writes, log, outcomes = [], [], []
     for change in changes:
-        for space, key, seen in change.reads:
-            if (space, key) not in versions:
-                rows = connection.execute(_VERSION, (space, key)).fetchall()
-                versions[space, key] = rows[0][0] if rows else 0
-            if versions[space, key] != seen:
-                outcomes.append(False)
-                break
-        else:
-            outcomes.append(True)
+        holds = all(versions.get((space, key), 0) == seen for space, key, seen in change.reads)
+        outcomes.append(holds)
+        if holds:
             for write in change.writes:
                 versions[write[:2]] = write[2]
             writes += change.writes
             log += change.log
-    connection.executemany(_PUT, writes)
-    connection.executemany(_APPEND, log)
+    _run_rows(connection, PUT, writes)
+    _run_rows(connection, APPEND, log)
     return outcomes
+
+
+def _run_rows(connection: sqlite3.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> list[Any]:
+    results = []
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        part = rows[start : start + _ROWS_PER_STATEMENT]
+        results += connection.execute(_with_rows(sql, len(part), len(part[0])), list(chain(*part))).fetchall()
+    return results
+
+
+@functools.cache
+def _with_rows(sql: str, count: int, width: int) -> str:
+    return sql.format(rows="VALUES " + ", ".join([f"({', '.join('?' * width)})"] * count))
