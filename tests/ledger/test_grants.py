@@ -127,7 +127,7 @@ def test_racing_consumers_each_get_different_messages(ledger):
 
 def test_no_commit_gets_through_after_a_revocation(ledger, location, full):
     """Whatever the revoker sees once its revocation has returned must be the end of it."""
-    chance, start = random.Random(0), threading.Barrier(2)
+    chance, start, head_start = random.Random(0), threading.Barrier(2), [0.0]
 
     def after_a_moment(action, seconds):
         start.wait()
@@ -143,8 +143,11 @@ def test_no_commit_gets_through_after_a_revocation(ledger, location, full):
             revoker.revoke(grant) if grant else revoker.revoke(job=job)
             return revoker.find("k", job=job) is not None
 
-        seen = pool.submit(after_a_moment, revoke, chance.uniform(0, 0.0004))
-        status = after_a_moment(lambda: ledger.commit(request).status, chance.uniform(0, 0.0004))
+        seen = pool.submit(after_a_moment, revoke, chance.uniform(0, 0.0004) + max(0, head_start[0]))
+        status = after_a_moment(
+            lambda: ledger.commit(request).status, chance.uniform(0, 0.0004) - min(0, head_start[0])
+        )
+        head_start[0] += 2e-5 if status == "DENIED" else -2e-5  # keeps the race close
         return status, seen.result()
 
     with Ledger(location) as revoker, ThreadPoolExecutor(1) as pool:

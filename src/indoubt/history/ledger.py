@@ -58,8 +58,8 @@ class Effect(Stored, frozen=True, kw_only=True):
     attempts: int = 0
     running: Attempt | None = None
     doubtful: tuple[int, ...] = ()  # attempts that may have been applied
-    doubt_since: float = 0.0
-    budget_since: float = 0.0
+    doubt_since: float = 0
+    budget_since: float = 0
     budget_spent: int = 0
     key_expires: float | None = None  # until when the service will know the key
     succeeded: bool = False  # known while a newer attempt still runs; the record commits when that one ends

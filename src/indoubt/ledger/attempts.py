@@ -278,8 +278,8 @@ def save(transaction: Transaction, record: Effect) -> Effect:
 _FORGOTTEN_ON_COMMIT: dict[str, Any] = {
     "ignored": None,
     "doubtful": (),
-    "doubt_since": 0.0,
-    "budget_since": 0.0,
+    "doubt_since": 0,
+    "budget_since": 0,
     "budget_spent": 0,
     "key_expires": None,
     "succeeded": False,

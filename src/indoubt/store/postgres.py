@@ -6,10 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
 
 from indoubt.store.base import (
     APPEND,
@@ -52,7 +55,26 @@ SELECT set_config('default_transaction_isolation', 'read committed', false), set
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
 """
 
-Cursor = psycopg.RawCursor[Any]
+
+class Cursor(psycopg.RawCursor[Any]):
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        super().__init__(connection)
+        self._names: dict[bytes, bytes] = {}
+
+    def run_prepared(self, sql: bytes, values: list[bytes | None]) -> int:
+        """Straight through libpq: psycopg's adapters cost as much as the server's own work on a change."""
+        line = self.connection.pgconn
+        if sql not in self._names:
+            name = b"indoubt%d" % len(self._names)
+            _checked(line.prepare(name, sql))
+            self._names[sql] = name
+        return _checked(line.exec_prepared(self._names[sql], values)).ntuples
+
+
+def _checked(result: PGresult) -> PGresult:
+    if result.status not in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+        raise psycopg.OperationalError(result.error_message.decode(errors="replace").partition("\n")[0])
+    return result
 
 
 class PostgresStore(Store):
@@ -66,6 +88,7 @@ class PostgresStore(Store):
         # Without these, a server that vanishes leaves a caller waiting for hours.
         patience = {"connect_timeout": max(2, round(timeout)), "tcp_user_timeout": round(timeout * 3000)}
         self._settings: dict[str, Any] = {"keepalives_idle": max(1, round(timeout)), **patience, **given}
+        self._settings["client_encoding"] = "UTF8"
         self._idle: list[Cursor] = []
         self._inherited: list[Cursor] = []
         self._start_pool()
@@ -87,9 +110,10 @@ class PostgresStore(Store):
         written = {write[:2] for write in change.writes}
         reads = sorted(change.reads)  # everyone locks in the same order, so nobody deadlocks
         sql = _statement(tuple(read[:2] in written for read in reads), len(change.writes), len(change.log))
-        values = [value for rows in (reads, change.writes, change.log) for row in rows for value in row]
+        rows = chain(reads, change.writes, change.log)
+        values = [None if value is None else str(value).encode() for row in rows for value in row]
         with self._cursor() as cursor:
-            return cursor.execute(sql, values).rowcount > 0
+            return cursor.run_prepared(sql, values) > 0
 
     async def apply_async(self, change: Change) -> bool:
         import asyncio
@@ -129,7 +153,7 @@ class PostgresStore(Store):
                 try:
                     cursor = self._idle.pop()
                 except IndexError:
-                    cursor = psycopg.RawCursor(self._connect())
+                    cursor = Cursor(self._connect())
                 yield cursor
             except BaseException as error:
                 was_lost = cursor is not None and cursor.connection.broken
@@ -144,7 +168,7 @@ class PostgresStore(Store):
             self._idle.append(cursor)
 
     def _connect(self) -> psycopg.Connection[Any]:
-        connection = psycopg.connect(autocommit=True, prepare_threshold=0, **self._settings)
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
         psycopg.RawCursor(connection).execute(_SESSION, [f"{round(self._timeout * 1000)}ms"])
         return connection
 

@@ -1,12 +1,13 @@
 """The store in one SQLite file: WAL, flushed on every commit."""
 
+import _thread
 import functools
 import sqlite3
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _SCHEMA = [
 ]
 _VERSIONS = "SELECT space, key, version FROM ({rows}) CROSS JOIN indoubt_documents ON space = column1 AND key = column2"
 _ROWS_PER_STATEMENT = 64
+_ROWS_PER_CHECKPOINT = 3000
 _CAUSES = {
     "SQLITE_BUSY": "another process has kept it locked for too long",
     "SQLITE_FULL": "the disk is full",
@@ -42,6 +44,8 @@ class SqliteStore(Store):
         self._path = path
         self._timeout = timeout
         self._lock = threading.Lock()
+        self._checkpointing = threading.Lock()
+        self._rows_since_checkpoint = 0
         self._connection: sqlite3.Connection | None = None
         self._start_batching()
         super().__init__()
@@ -111,7 +115,19 @@ class SqliteStore(Store):
                         connection.execute("ROLLBACK")
             except sqlite3.Error as error:
                 raise self._explain(error) from error
+            self._rows_since_checkpoint += len(changes) + 2
+            if self._rows_since_checkpoint > _ROWS_PER_CHECKPOINT and self._checkpointing.acquire(blocking=False):
+                self._rows_since_checkpoint = 0
+                _thread.start_new_thread(self._checkpoint, ())
         return outcomes
+
+    def _checkpoint(self) -> None:
+        """Off the callers' path. SQLite's own checkpoint, which would make one of them wait, then has little to do."""
+        try:
+            with suppress(sqlite3.Error, StoreError), closing(self._connect(create=False)) as connection:
+                connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        finally:
+            self._checkpointing.release()
 
     def _connected(self) -> sqlite3.Connection:
         # Never created again: if the file has gone, an empty one would let every old effect run a second time.
@@ -119,9 +135,10 @@ class SqliteStore(Store):
         return self._connection
 
     def _disconnect(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+        with self._checkpointing:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
 
     def _connect(self, create: bool) -> sqlite3.Connection:
         if not create and not self._path.exists():
@@ -133,7 +150,7 @@ class SqliteStore(Store):
             if not self._has_schema(connection) and not create:
                 raise StoreError(f"{self.name} holds no ledger")
             connection.execute("PRAGMA page_size = 2048")  # a commit writes whole pages, and most records are small
-            connection.execute("PRAGMA wal_autocheckpoint = 4000")
+            connection.execute("PRAGMA wal_autocheckpoint = 10000")
             self._use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")  # macOS flushes no further than the drive's cache without it
