@@ -174,13 +174,12 @@ class Finish(Operation[bool]):
         if record is None:
             return False
         holds_lease = record.running is not None and record.running.token == self.token
-        facts = {"attempt": self.attempt, "note": self.error}
         late = {} if holds_lease else {"reason": "late", "digest": self.digest}
-        log(transaction, "finish", self.outcome, self.job, self.key, **facts, **late)
+        log(transaction, "finish", self.outcome, self.job, self.key, attempt=self.attempt, note=self.error, **late)
         if record.state == "committed":
             return holds_lease
         changes: dict[str, Any] = {"running": None} if holds_lease else {}
-        others = tuple(attempt for attempt in record.doubtful if attempt != self.attempt)
+        others = record.doubtful and tuple(attempt for attempt in record.doubtful if attempt != self.attempt)
         if self.outcome == "NOT_APPLIED":
             changes["doubtful"] = others
         elif self.outcome == "COMMITTED" and self.digest == record.digest:

@@ -7,9 +7,9 @@ import os
 import random
 import time
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from indoubt.history.ledger import Effect
@@ -35,7 +35,7 @@ if hasattr(os, "register_at_fork"):
 Work = Callable[[str | None], Any]  # takes the first values of the ignored arguments
 
 
-class Invoke(NamedTuple):
+class Invoke(Struct):
     work: Work
     ignored: str | None
     current: Current
@@ -48,8 +48,7 @@ class NeverDispatchedError(Exception):
 Steps = Generator[Operation[Any] | Invoke | float, Any, Any]  # a float is a pause
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     start: Start
     policy: Policy
     heartbeat: Heartbeat
@@ -61,7 +60,8 @@ class Call:
     _last_error: Exception | None = None
 
     def steps(self) -> Steps:
-        self._refuse_recursion()
+        if running.get() is not None:
+            self._refuse_recursion()
         start, poll_seconds = self.start, 0.002
         while True:
             start.token = f"{_chance.getrandbits(64):x}"
@@ -97,17 +97,14 @@ class Call:
             except BaseException as error:
                 yield from self._fail(record, error, current)
                 return False, None
-            yield from self._record_success(record, result)
+            try:
+                yield from self._finish(record, "COMMITTED", _storable(result))
+            except StoreError as error:
+                message = f"{record.key} ran, but its receipt could not be recorded: {error}"
+                raise InDoubt(message, key=record.key, job=record.job) from error
             return True, result
         finally:
             self.heartbeat.drop(token)
-
-    def _record_success(self, record: Effect, result: object) -> Steps:
-        try:
-            yield from self._finish(record, "COMMITTED", _storable(result))
-        except StoreError as error:
-            message = f"{record.key} ran, but its receipt could not be recorded: {error}"
-            raise InDoubt(message, key=record.key, job=record.job) from error
 
     def _fail(self, record: Effect, error: BaseException, current: Current) -> Steps:
         # Another effect's NotApplied says nothing of what this one did before calling it.

@@ -2,14 +2,14 @@
 
 import hashlib
 from contextvars import ContextVar
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from indoubt.ledger.operation import Caller
 from indoubt.ledger.tables import address
 
 
-@dataclass(slots=True)
-class Current:
+class Current(Struct):
     """The attempt that an effect's function, or its `reconcile`, is running for."""
 
     job: str

@@ -1,7 +1,6 @@
 """Keeps the leases of running attempts alive, from one thread that exists only while there are any."""
 
 import math
-import os
 import threading
 import time
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 from indoubt.ledger.attempts import Renew
 from indoubt.ledger.backend import Backend
+from indoubt.ledger.owners import own_name
 from indoubt.store.base import StoreError
 
 _RENEWALS_PER_LEASE = 3
@@ -24,11 +24,11 @@ class Heartbeat:
         self._changed = threading.Event()
         self._attempts: dict[str, list[Any]] = {}
         self._next_beat: float | None = None
-        self._pid = os.getpid()
+        self._owner = own_name()
 
     def keep(self, renewal: Renew, until: float | None) -> None:
         """`until` is a deadline on the store's clock: past it, a hung attempt must not hold up the others."""
-        if self._pid != os.getpid():
+        if self._owner != own_name():
             self._reset()
         due = time.monotonic() + renewal.lease / _RENEWALS_PER_LEASE
         with self._lock:

@@ -65,12 +65,11 @@ async def drive_async(backend: Backend, steps: Steps) -> Any:
             resume = steps.send
             if isinstance(step, Operation):
                 # A record is always written to its end, or a cancelled call would leave a key running.
-                writing = asyncio.ensure_future(backend.perform_async(step))
-                while not writing.done():
-                    try:
-                        await asyncio.shield(writing)
-                    except asyncio.CancelledError as error:
-                        cancellation = error
+                writing = backend.submit(step)
+                try:
+                    await writing
+                except asyncio.CancelledError as error:
+                    cancellation = error
                 answer = writing.result()
             elif cancellation is not None:
                 raise NeverDispatchedError if isinstance(step, Invoke) else cancellation

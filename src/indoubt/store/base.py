@@ -4,9 +4,16 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+OnOutcome = Callable[[bool | BaseException], None]
 
 SCHEMA_VERSION = 1
 
@@ -35,7 +42,7 @@ class ConnectionLostError(StoreError):
     """The change may or may not have been applied."""
 
 
-class Change(NamedTuple):
+class Change(Struct, gc=False):
     reads: list[tuple[str, str, int]]  # space, key, and the version seen; 0 for a document that is not there
     writes: list[tuple[str, str, int, float | None, str]]  # space, key, version, due, body; each was also read
     log: list[tuple[str, str]]  # subject, body
@@ -99,7 +106,8 @@ class Store(Reader, ABC):
         """True once the change is durable; False, with nothing done, if a document that it read has moved on."""
 
     @abstractmethod
-    async def apply_async(self, change: Change) -> bool: ...
+    def apply_soon(self, loop: "AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
+        """`apply` in another thread. Its result, or its error, is handed over in the loop's."""
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[Reader]:

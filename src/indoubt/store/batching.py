@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from indoubt.store.base import Change, StoreError
+from indoubt.store.base import Change, OnOutcome, StoreError
 
 if TYPE_CHECKING:
     import asyncio
@@ -28,14 +28,18 @@ class ThreadBatcher:
     passes the lead on. Woken all at once they would only fight for the GIL, and the next batch would start half empty.
     """
 
-    def __init__(self, apply_all: ApplyAll) -> None:
+    def __init__(self, apply_all: ApplyAll, is_busy: Callable[[], bool]) -> None:
         self._apply_all = apply_all
+        self._is_busy = is_busy
         self._lock = threading.Lock()
         self._queued: list[_Ticket] = []
         self._served: deque[_Ticket] = deque()
         self._awake: _Ticket | None = None
 
     def apply(self, change: Change) -> bool:
+        # A caller that is alone needs no ticket. Any who come meanwhile queue up, and wait for it inside `apply_all`.
+        if self._awake is None and not self._is_busy():
+            return self._apply_all([change])[0]
         ticket = _Ticket(change)
         try:
             with self._lock:
@@ -86,16 +90,14 @@ class LoopBatcher:
 
     def __init__(self, apply_all: ApplyAll) -> None:
         self._apply_all = apply_all
-        self._queue: list[tuple[Change, asyncio.Future[bool]]] = []
+        self._queue: list[tuple[Change, OnOutcome]] = []
         self._is_busy = False
 
-    def submit(self, loop: "asyncio.AbstractEventLoop", change: Change) -> "asyncio.Future[bool]":
-        future: asyncio.Future[bool] = loop.create_future()
-        self._queue.append((change, future))
+    def submit(self, loop: "asyncio.AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
+        self._queue.append((change, on_outcome))
         if not self._is_busy:
             self._is_busy = True
             loop.call_soon(self._flush, loop)
-        return future
 
     def _flush(self, loop: "asyncio.AbstractEventLoop") -> None:
         batch, self._queue = self._queue, []
@@ -104,13 +106,8 @@ class LoopBatcher:
             return
 
         def deliver(commit: "asyncio.Future[list[bool]]") -> None:
-            for index, (_, future) in enumerate(batch):
-                if future.done():
-                    continue
-                if error := commit.exception():
-                    future.set_exception(error)
-                else:
-                    future.set_result(commit.result()[index])
+            for index, (_, on_outcome) in enumerate(batch):
+                on_outcome(commit.exception() or commit.result()[index])
             loop.call_soon(self._flush, loop)
 
         loop.run_in_executor(None, self._apply_all, [change for change, _ in batch]).add_done_callback(deliver)

@@ -1,13 +1,13 @@
 """The store in PostgreSQL. A change is one statement, so it costs one round trip."""
 
 import functools
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import chain
-from typing import Any
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -21,12 +21,18 @@ from indoubt.store.base import (
     TABLES,
     Change,
     ConnectionLostError,
+    OnOutcome,
     Reader,
     Store,
     StoreError,
 )
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
 MAX_CONNECTIONS = 8
+
+Result = TypeVar("Result")
 
 _CLOCK_CHECK_SECONDS = 60.0
 _SCHEMA = f"""
@@ -41,17 +47,21 @@ CREATE TRIGGER indoubt_log_append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON in
 -- An advisory lock covers a document that does not exist yet, and a volatile function reads after it is taken.
 CREATE FUNCTION indoubt_holds(the_space text, the_key text, seen bigint, will_write boolean)
 RETURNS boolean VOLATILE LANGUAGE plpgsql AS $$
-DECLARE lock_id bigint := hashtextextended(the_space || ' ' || the_key, 0);
+DECLARE
+    lock_id bigint := hashtextextended(the_space || ' ' || the_key, 0);
+    -- An expression, since PERFORM would start a whole executor.
+    locked boolean := CASE WHEN will_write THEN pg_advisory_xact_lock(lock_id) IS NULL
+        ELSE pg_advisory_xact_lock_shared(lock_id) IS NULL END;
+    stored bigint;
 BEGIN
-    IF will_write THEN PERFORM pg_advisory_xact_lock(lock_id);
-    ELSE PERFORM pg_advisory_xact_lock_shared(lock_id);
-    END IF;
-    RETURN seen = coalesce((SELECT version FROM indoubt_documents WHERE space = the_space AND key = the_key), 0);
+    SELECT version INTO stored FROM indoubt_documents WHERE space = the_space AND key = the_key;
+    RETURN seen = coalesce(stored, 0);
 END $$;
 """
 _SESSION = """
 SELECT set_config('default_transaction_isolation', 'read committed', false), set_config('lock_timeout', $1, false),
-    set_config('enable_seqscan', 'off', false),
+    set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false),
+    set_config('plan_cache_mode', 'force_generic_plan', false),
     CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
 """
 
@@ -61,7 +71,7 @@ class Cursor(psycopg.RawCursor[Any]):
         super().__init__(connection)
         self._names: dict[bytes, bytes] = {}
 
-    def run_prepared(self, sql: bytes, values: list[bytes | None]) -> int:
+    def run_prepared(self, sql: bytes, values: list[Any]) -> int:
         """Straight through libpq: psycopg's adapters cost as much as the server's own work on a change."""
         line = self.connection.pgconn
         if sql not in self._names:
@@ -93,32 +103,29 @@ class PostgresStore(Store):
         self._inherited: list[Cursor] = []
         self._start_pool()
         super().__init__()
-        with self._cursor() as cursor, cursor.connection.transaction():
-            self._prepare_schema(cursor, create)
+        self._use(self._prepare_schema, create)
         self._check_clock()
 
     def now(self) -> float:
         return time.monotonic() + self._clock_offset
 
     def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
-        with self._cursor() as cursor:
-            return cursor.execute(_numbered(sql), values).fetchall()
+        rows: list[Any] = self._use(lambda cursor: cursor.execute(_numbered(sql), values).fetchall())
+        return rows
 
     def apply(self, change: Change) -> bool:
         if time.monotonic() > self._clock_checked + _CLOCK_CHECK_SECONDS:
             self._check_clock()
-        written = {write[:2] for write in change.writes}
+        written = [write[:2] for write in change.writes]
         reads = sorted(change.reads)  # everyone locks in the same order, so nobody deadlocks
         sql = _statement(tuple(read[:2] in written for read in reads), len(change.writes), len(change.log))
         rows = chain(reads, change.writes, change.log)
         values = [None if value is None else str(value).encode() for row in rows for value in row]
-        with self._cursor() as cursor:
-            return cursor.run_prepared(sql, values) > 0
+        return self._use(Cursor.run_prepared, sql, values) > 0
 
-    async def apply_async(self, change: Change) -> bool:
-        import asyncio
-
-        return await asyncio.wrap_future(self._threads.submit(self.apply, change))
+    def apply_soon(self, loop: "AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
+        work = loop.run_in_executor(self._threads, self.apply, change)
+        work.add_done_callback(lambda _: on_outcome(work.exception() or work.result()))
 
     @contextmanager
     def snapshot(self) -> Iterator[Reader]:
@@ -142,30 +149,35 @@ class PostgresStore(Store):
 
     def _start_pool(self) -> None:
         self._idle = []
-        self._room = threading.Semaphore(MAX_CONNECTIONS)
+        self._room: SimpleQueue[None] = SimpleQueue()  # a semaphore, but in C
+        for _ in range(MAX_CONNECTIONS):
+            self._room.put(None)
         self._threads = ThreadPoolExecutor(MAX_CONNECTIONS, "indoubt-postgres")
 
-    @contextmanager
-    def _cursor(self) -> Iterator[Cursor]:
-        with self._room:
-            cursor = None
+    def _use(self, action: Callable[..., Result], *args: Any) -> Result:
+        self._room.get()
+        cursor = None
+        try:
             try:
-                try:
-                    cursor = self._idle.pop()
-                except IndexError:
-                    cursor = Cursor(self._connect())
-                yield cursor
-            except BaseException as error:
-                was_lost = cursor is not None and cursor.connection.broken
-                if cursor is not None:
-                    cursor.connection.close()
-                if was_lost:
-                    self.close()  # the others went the same way
-                    raise ConnectionLostError(f"{self.name}: the connection was lost ({error})") from error
-                if isinstance(error, psycopg.Error):
-                    raise StoreError(f"{self.name}: {error}") from error
-                raise
+                cursor = self._idle.pop()
+            except IndexError:
+                cursor = Cursor(self._connect())
+            result = action(cursor, *args)
+        except BaseException as error:
+            was_lost = cursor is not None and cursor.connection.broken
+            if cursor is not None:
+                cursor.connection.close()
+            if was_lost:
+                self.close()  # the others went the same way
+                raise ConnectionLostError(f"{self.name}: the connection was lost ({error})") from error
+            if isinstance(error, psycopg.Error):
+                raise StoreError(f"{self.name}: {error}") from error
+            raise
+        else:
             self._idle.append(cursor)
+            return result
+        finally:
+            self._room.put(None)
 
     def _connect(self) -> psycopg.Connection[Any]:
         connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
@@ -173,6 +185,7 @@ class PostgresStore(Store):
         return connection
 
     def _prepare_schema(self, cursor: Cursor, create: bool) -> None:
+        cursor.execute("BEGIN")
         cursor.execute("SELECT pg_advisory_xact_lock(hashtext('indoubt_schema'))")
         exists = "SELECT 1 FROM pg_class WHERE relname = 'indoubt_schema' AND pg_table_is_visible(oid)"
         if cursor.execute(exists).rowcount:
@@ -181,12 +194,12 @@ class PostgresStore(Store):
             cursor.execute(_SCHEMA.encode(), prepare=False)
         else:
             raise StoreError(f"{self.name} holds no ledger")
+        cursor.execute("COMMIT")
 
     def _check_clock(self) -> None:
         """Leases and expiries go by the server's clock, whatever each machine believes the time to be."""
-        with self._cursor() as cursor:
-            ((server_time,),) = cursor.execute("SELECT extract(epoch FROM clock_timestamp())::float8").fetchall()
-            self._clock_checked = time.monotonic()
+        ((server_time,),) = self.query("SELECT extract(epoch FROM clock_timestamp())::float8")
+        self._clock_checked = time.monotonic()
         self._clock_offset: float = server_time - self._clock_checked
 
 

@@ -8,12 +8,14 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from indoubt.store.base import APPEND, PUT, SCHEMA_VERSION, TABLES, Change, Reader, Store, StoreError
+from indoubt.store.base import APPEND, PUT, SCHEMA_VERSION, TABLES, Change, OnOutcome, Reader, Store, StoreError
 from indoubt.store.batching import LoopBatcher, ThreadBatcher
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _SCHEMA = [
     *TABLES.format(key="TEXT", serial="INTEGER").split(";")[:-1],
@@ -68,12 +70,9 @@ class SqliteStore(Store):
     def apply(self, change: Change) -> bool:
         return self._threads.apply(change)
 
-    async def apply_async(self, change: Change) -> bool:
-        import asyncio
-
-        loop = asyncio.get_running_loop()
+    def apply_soon(self, loop: "AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
         batcher = self._loops.get(loop) or self._loops.setdefault(loop, LoopBatcher(self._apply_all))
-        return await batcher.submit(loop, change)
+        batcher.submit(loop, change, on_outcome)
 
     @contextmanager
     def snapshot(self) -> Iterator[Reader]:
@@ -99,7 +98,7 @@ class SqliteStore(Store):
         self._lock.release()
 
     def _start_batching(self) -> None:
-        self._threads = ThreadBatcher(self._apply_all)
+        self._threads = ThreadBatcher(self._apply_all, self._lock.locked)
         self._loops: weakref.WeakKeyDictionary[object, LoopBatcher] = weakref.WeakKeyDictionary()
 
     def _apply_all(self, changes: list[Change]) -> list[bool]:
@@ -151,6 +150,7 @@ class SqliteStore(Store):
                 raise StoreError(f"{self.name} holds no ledger")
             connection.execute("PRAGMA page_size = 2048")  # a commit writes whole pages, and most records are small
             connection.execute("PRAGMA wal_autocheckpoint = 10000")
+            connection.execute("PRAGMA cache_size = -65536")
             self._use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")  # macOS flushes no further than the drive's cache without it
@@ -189,28 +189,39 @@ class SqliteStore(Store):
 
 def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
     """A few long statements, because each one hands the GIL to every other waiting thread."""
-    places = list({read[:2]: None for change in changes for read in change.reads})
-    versions = {(space, key): version for space, key, version in _run_rows(connection, _VERSIONS, places)}
-    writes, log, outcomes = [], [], []
+    places: list[object] = []
     for change in changes:
-        holds = all(versions.get((space, key), 0) == seen for space, key, seen in change.reads)
-        outcomes.append(holds)
-        if holds:
+        for read in change.reads:
+            places += read[:2]
+    versions = {}
+    for space, key, version in _run_rows(connection, _VERSIONS, places, 2):
+        versions[space, key] = version
+    writes: list[object] = []
+    log: list[object] = []
+    outcomes = []
+    for change in changes:
+        for space, key, seen in change.reads:
+            if versions.get((space, key), 0) != seen:
+                outcomes.append(False)
+                break
+        else:
+            outcomes.append(True)
             for write in change.writes:
                 versions[write[:2]] = write[2]
-            writes += change.writes
-            log += change.log
-    _run_rows(connection, PUT, writes)
-    _run_rows(connection, APPEND, log)
+                writes += write
+            for entry in change.log:
+                log += entry
+    _run_rows(connection, PUT, writes, 5)
+    _run_rows(connection, APPEND, log, 2)
     return outcomes
 
 
-def _run_rows(connection: sqlite3.Connection, sql: str, rows: Sequence[tuple[object, ...]]) -> list[Any]:
-    results = []
-    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-        part = rows[start : start + _ROWS_PER_STATEMENT]
-        results += connection.execute(_with_rows(sql, len(part), len(part[0])), list(chain(*part))).fetchall()
-    return results
+def _run_rows(connection: sqlite3.Connection, sql: str, values: list[object], width: int) -> list[Any]:
+    most = _ROWS_PER_STATEMENT * width
+    if len(values) <= most:
+        return connection.execute(_with_rows(sql, len(values) // width, width), values).fetchall() if values else []
+    parts = (values[start : start + most] for start in range(0, len(values), most))
+    return [row for part in parts for row in _run_rows(connection, sql, part, width)]
 
 
 @functools.cache

@@ -5,11 +5,14 @@ new, that record is the one we just wrote), so most transactions cost no read at
 """
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import msgspec
 
 from indoubt.store.base import Change, ConnectionLostError, Store, StoreError
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 Document = TypeVar("Document")
 Reply = TypeVar("Reply")
@@ -71,15 +74,13 @@ class Transaction:
         self.entries.append((subject, _encode(entry).decode()))
 
     def as_change(self) -> Change:
-        seen = self.seen
-        return Change(
-            [(space, key, version) for (space, key), (version, _) in seen.items()],
-            [
-                (*place, seen[place][0] + 1, due, _encode(document).decode())
-                for place, (document, due) in self.written.items()
-            ],
-            self.entries,
-        )
+        reads, writes = [], []
+        for place, (version, _) in self.seen.items():
+            reads.append((place[0], place[1], version))
+            if place in self.written:
+                document, due = self.written[place]
+                writes.append((place[0], place[1], version + 1, due, _encode(document).decode()))
+        return Change(reads, writes, self.entries)
 
 
 class Transactor:
@@ -109,19 +110,28 @@ class Transactor:
                 has_reconnected = True
             hopeful = False
 
-    async def run_async(self, decide: Callable[[Transaction], Reply], *, hopeful: bool = False) -> Reply:
-        if hopeful:
-            transaction = Transaction(self.store, self._beliefs)
-            reply = decide(transaction)
-            try:
-                if transaction.entries and await self.store.apply_async(transaction.as_change()):
-                    self._learn(transaction)
-                    return reply
-            except ConnectionLostError:
-                pass
-        import asyncio
+    def submit(self, decide: Callable[[Transaction], Reply], *, hopeful: bool = False) -> "Future[Reply]":
+        """`run`, without blocking the running event loop."""
+        from indoubt.store.futures import Unstoppable
 
-        return await asyncio.to_thread(self.run, decide)
+        future: Unstoppable[Reply] = Unstoppable()
+        transaction = Transaction(self.store, self._beliefs)
+        reply = decide(transaction) if hopeful else None
+
+        def on_outcome(outcome: bool | BaseException) -> None:
+            if outcome is True:
+                self._learn(transaction)
+                future.set_result(cast(Reply, reply))
+            elif outcome is False or isinstance(outcome, ConnectionLostError):
+                future.complete_in_thread(self.run, decide)
+            else:
+                future.set_exception(outcome)
+
+        if transaction.entries:
+            self.store.apply_soon(future.get_loop(), transaction.as_change(), on_outcome)
+        else:
+            on_outcome(False)
+        return future
 
     def _learn(self, transaction: Transaction) -> None:
         beliefs = self._beliefs
