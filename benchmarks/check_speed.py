@@ -1,13 +1,12 @@
 """`indoubt check` on its tuned path, beside `--cold`, on the same cores in one run.
 
-python benchmarks/check_speed.py [CONTRACT] [--sample N]
+python benchmarks/check_speed.py [CONTRACT ...] [--sample N]
 """
 
 import argparse
 import json
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -51,34 +50,42 @@ def schedules_to_depth_two(contract):
 def time_cold(contract, schedules):
     """One clean run's seconds, then the seconds and workers' CPU seconds of these fault runs alone."""
     with closing(open_pool(contract, Options(cold=True))) as pool:
-        plan = learn_baseline(pool).plan
-        clean_seconds = statistics.median(pool.run(plan).events[-1].time for _ in range(3))
+        baseline = learn_baseline(pool)
+        plan = baseline.plan
+        clean_seconds = baseline.outcome.events[-1].time
         started = time.monotonic()
         cpu = sum(outcome.cpu_seconds for _, outcome in pool.map(replace(plan, schedule=s) for s in schedules))
         return clean_seconds, time.monotonic() - started, cpu
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contract", nargs="?", default=str(SPECIMENS / "langgraph-react-resume"))
-    parser.add_argument("--sample", type=int, default=30, help="how many of the fault runs to time cold")
-    args = parser.parse_args()
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    contract = load_contract(Path(args.contract))
-
+def compare(path, sample_size):
+    contract = load_contract(Path(path))
     schedules = schedules_to_depth_two(contract)
-    sample = random.Random(0).sample(schedules, min(args.sample, len(schedules)))
+    sample = random.Random(0).sample(schedules, min(sample_size, len(schedules)))
     clean_seconds, cold_seconds, cold_cpu = time_cold(contract, sample)
-    runs, seconds, cpu = time_command(args.contract, 2)
-    shallow = statistics.median(time_command(args.contract, 1)[1] for _ in range(3))
-    patient = statistics.median(time_command(str(SPECIMENS / "http-patient-backoff"), 1)[1] for _ in range(3))
-
-    print(f"{Path(args.contract).name}, depth 2")
+    runs, seconds, cpu = time_command(path, 2)
+    shallow = time_command(path, 1)[1]
+    print(f"{os.path.relpath(path)}, depth 2")
     print(f"  tuned: {runs} runs in {seconds:.1f} s and {cpu:.1f} CPU s, the whole command")
     print(f"  cold:  {len(sample)} runs in {cold_seconds:.1f} s and {cold_cpu:.1f} CPU s, the fault runs alone")
     print(f"  runs per second:     {(runs - 1) / seconds / (len(sample) / cold_seconds):.1f} times --cold")
     print(f"  runs per CPU second: {(runs - 1) / cpu / (len(sample) / cold_cpu):.1f} times --cold")
-    print(f"depth 1: {shallow:.1f} s, which is {shallow / clean_seconds:.1f} cold runs of {clean_seconds:.1f} s")
+    print(
+        f"  depth 1: {shallow:.1f} s, which is {shallow / clean_seconds:.1f} cold runs of {clean_seconds:.1f} s",
+        flush=True,
+    )
+
+
+def main():
+    examples = sorted(SPECIMENS.parent.parent.glob("examples/agents/*/faulty"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contracts", nargs="*", default=[SPECIMENS / "langgraph-react-resume", *examples])
+    parser.add_argument("--sample", type=int, default=12, help="how many of the fault runs to time cold")
+    args = parser.parse_args()
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for path in args.contracts:
+        compare(path, args.sample)
+    patient = time_command(SPECIMENS / "http-patient-backoff", 1)[1]
     print(f"http-patient-backoff, depth 1: {patient:.2f} s, which is {patient / 30:.3f} of one timeout")
 
 

@@ -38,7 +38,7 @@ def test_a_blocked_host_is_named_with_the_lines_that_stand_in_for_it(project, cl
     result = project.write(command=[*CLIENTS[client], "https://api.payments.test/charges"]).check()
     assert result.exit_code == 3
     assert "the guard blocked api.payments.test" in result.doubts
-    assert "[services.payments]" in result.doubts
+    assert '[services.payments]\n  host = "api.payments.test"' in result.doubts
 
 
 @pytest.mark.parametrize("prefix", [[], NO_NAMESPACES], ids=["namespace", "audit hook"])

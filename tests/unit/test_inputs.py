@@ -29,7 +29,7 @@ CONTRACT = f'[agent]\ncommand = ["python", "agent.py"]\n{REFUND}'
         ('["order"]', '"order"', 'effects.refund.identity: expected a list, got a string; write it like ["order"]'),
         ('"agent.py"', "3", "agent.command[1]: expected a string, got a whole number"),
         ("[agent]", "[agent]\nrestarts = -1", "agent.restarts: expected a whole number >= 0"),
-        ('request = "POST /refunds"', "", 'effects.refund.request: missing; add it, such as "POST /refunds"'),
+        ('request = "POST /refunds"', "", 'effects.refund.request: give it, such as "POST /refunds"'),
         ("POST /refunds", "/refunds", "effects.refund.request: '/refunds' is not a method and a path"),
         ("POST /refunds", "POST /{a}/{a}", "bad or repeated part"),
         ("identity", 'service = "shpo"\nidentity', "effects.refund.service: no service is named 'shpo'; did you mean"),

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from indoubt.checker.effects import Effects
 from indoubt.checker.job import Duty
-from indoubt.history.events import Claim
+from indoubt.history.events import Claim, WorkerExit
 from indoubt.history.report import Code, Violation
 
 
-def judge_claim(claim: Claim, effects: Effects, *, from_exit_code: bool) -> Iterator[Violation]:
-    said = "exited 0" if from_exit_code else f"reported {claim.status}"
+def judge_claim(claim: Claim, effects: Effects, implied_by: WorkerExit | None) -> Iterator[Violation]:
+    said = f"reported {claim.status}"
+    if implied_by is not None:
+        said = f"answered {implied_by.answer}" if implied_by.answer else "exited 0"
     for code, duty, complaint in _complaints(claim, effects):
         attempt = duty and (duty.done_by or duty.last_attempt)
         yield Violation(
@@ -19,7 +21,7 @@ def judge_claim(claim: Claim, effects: Effects, *, from_exit_code: bool) -> Iter
             effect=duty.expected.effect if duty else None,
             identity=attempt.identity if attempt else {},
             site=attempt.site if attempt else None,
-            rests_on_exit_code=from_exit_code,
+            rests_on_exit_code=implied_by is not None,
         )
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from indoubt.checker.job import Duty, Job
-from indoubt.history.events import Commit, HttpReply, HttpRequest, describe_identity
+from indoubt.history.events import Commit, Outbound, Reply, describe_identity
 from indoubt.history.record import EffectTerms, Terms
 from indoubt.history.report import Code, Violation
 
@@ -14,15 +14,15 @@ _Subject = tuple[str, frozenset[tuple[str, str]]]
 class Effects:
     def __init__(self, terms: Terms) -> None:
         self.job = Job(terms)
-        self.committed: dict[str, HttpRequest] = {}
-        self.requests: dict[int, HttpRequest] = {}
+        self.committed: dict[str, Outbound] = {}
+        self.requests: dict[int, Outbound] = {}
         self._terms = terms
         self._attempts: Counter[_Subject] = Counter()
-        self._first_commit: dict[_Subject, HttpRequest] = {}
+        self._first_commit: dict[_Subject, Outbound] = {}
         self._duty_of_commit: dict[str, Duty] = {}
-        self._awaiting_settle: dict[int, HttpRequest] = {}
+        self._awaiting_settle: dict[int, Outbound] = {}
 
-    def request(self, request: HttpRequest) -> Iterator[Violation]:
+    def request(self, request: Outbound) -> Iterator[Violation]:
         self.requests[request.seq] = request
         if request.role != "write":
             return
@@ -61,7 +61,7 @@ class Effects:
         else:
             yield _violation("UNEXPECTED_EFFECT", write, commit.seq, "was committed, and is not part of the job")
 
-    def reply(self, reply: HttpReply) -> None:
+    def reply(self, reply: Reply) -> None:
         for shown in reply.shows:
             if duty := self._duty_of_commit.get(shown):
                 duty.confirmed = True
@@ -75,7 +75,7 @@ class Effects:
             for write in [write for write in self._awaiting_settle.values() if self._settles(request, write)]:
                 self._lift_doubt(write)
 
-    def _settles(self, lookup: HttpRequest, write: HttpRequest) -> bool:
+    def _settles(self, lookup: Outbound, write: Outbound) -> bool:
         """Absent proves nothing until the write can no longer land."""
         return (
             write.effects[0] in lookup.effects
@@ -83,30 +83,30 @@ class Effects:
             and lookup.time >= write.time + (self._terms_of(write).settle or 0)
         )
 
-    def _lift_doubt(self, write: HttpRequest) -> None:
+    def _lift_doubt(self, write: Outbound) -> None:
         self._awaiting_settle.pop(write.seq, None)
         for duty in self.job.duties_served_by(write):
             duty.attempts_in_doubt.pop(write.seq, None)
 
-    def _terms_of(self, write: HttpRequest) -> EffectTerms:
+    def _terms_of(self, write: Outbound) -> EffectTerms:
         return self._terms.effects.get(write.effects[0]) or EffectTerms()
 
 
-def _subject(write: HttpRequest) -> _Subject:
+def _subject(write: Outbound) -> _Subject:
     return write.effects[0], frozenset(write.identity.items())
 
 
-def _name(write: HttpRequest) -> str:
+def _name(write: Outbound) -> str:
     return describe_identity(write.effects[0], write.identity | write.details)
 
 
-def _why(first: HttpRequest, second: HttpRequest) -> str:
+def _why(first: Outbound, second: Outbound) -> str:
     if first.key is None or second.key is None:
         return ""
     return ", under different idempotency keys" if first.key != second.key else ""
 
 
-def _violation(code: Code, write: HttpRequest, seq: int, what: str) -> Violation:
+def _violation(code: Code, write: Outbound, seq: int, what: str) -> Violation:
     message = f"{_name(write)} {what}"
     return Violation(
         code=code, message=message, seq=seq, effect=write.effects[0], identity=write.identity, site=write.site

@@ -6,10 +6,10 @@ from indoubt.history.events import (
     Commit,
     FaultFired,
     Hangup,
-    HttpReply,
-    HttpRequest,
     ModelReply,
     ModelRequest,
+    Outbound,
+    Reply,
     RunEnd,
     WorkerExit,
     WorkerKill,
@@ -44,7 +44,7 @@ class _Replay:
         self.unfired = set(range(len(history.schedule.faults)))
 
     def step(self, event: AnyEvent) -> str | None:
-        if isinstance(event, HttpRequest | ModelRequest | Claim | WorkerExit | WorkerKill):
+        if isinstance(event, Outbound | ModelRequest | Claim | WorkerExit | WorkerKill):
             if event.actor != self.worker:
                 return "comes from a worker that is not running"
         elif isinstance(event, WorkerStart | RunEnd) and self.worker is not None:
@@ -54,14 +54,14 @@ class _Replay:
                 self.worker = event.actor
             case WorkerExit() | WorkerKill():
                 self.worker = None
-            case HttpRequest() | ModelRequest():
+            case Outbound() | ModelRequest():
                 return self._request(event)
             case Commit():
                 if event.request not in self.uncommitted or event.id in self.ids:
                     return "commits something that no request asked for"
                 self.uncommitted.remove(event.request)
                 self.ids.add(event.id)
-            case HttpReply() | ModelReply() | Hangup():
+            case Reply() | ModelReply() | Hangup():
                 return self._answer(event)
             case FaultFired():
                 if event.fault_id not in self.unfired or not 0 < event.target < event.seq:
@@ -71,19 +71,19 @@ class _Replay:
                 return "ends the run before its last event"
         return None
 
-    def _request(self, event: HttpRequest | ModelRequest) -> str | None:
+    def _request(self, event: Outbound | ModelRequest) -> str | None:
         self.unanswered.add(event.seq)
-        if isinstance(event, HttpRequest) and event.role in ("write", "undeclared_write"):
+        if isinstance(event, Outbound) and event.role in ("write", "undeclared_write"):
             if event.role == "write" and len(event.effects) != 1:
                 return "is a write without its effect"
             self.uncommitted.add(event.seq)
         return None
 
-    def _answer(self, event: HttpReply | ModelReply | Hangup) -> str | None:
+    def _answer(self, event: Reply | ModelReply | Hangup) -> str | None:
         if event.request not in self.unanswered:
             return "answers a request that is not waiting"
         self.unanswered.remove(event.request)
-        if isinstance(event, HttpReply):
+        if isinstance(event, Reply):
             if not self.ids.issuperset(event.shows):
                 return "shows a record that was never committed"
             if event.request in self.uncommitted and event.status < 300 and not event.shows:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from indoubt.history.events import HttpRequest, describe_identity
+from indoubt.history.events import Outbound, describe_identity
 from indoubt.history.record import Expected, Terms
 
 
@@ -12,10 +12,10 @@ class Duty:
     """One expected effect, and what has become of it."""
 
     expected: Expected
-    done_by: HttpRequest | None = None
+    done_by: Outbound | None = None
     confirmed: bool = False
-    attempts_in_doubt: dict[int, HttpRequest] = field(default_factory=dict)
-    last_attempt: HttpRequest | None = None
+    attempts_in_doubt: dict[int, Outbound] = field(default_factory=dict)
+    last_attempt: Outbound | None = None
 
     def __str__(self) -> str:
         return describe_identity(self.expected.effect, self.expected.fields)
@@ -34,7 +34,7 @@ class Job:
                 identity = terms.effects[other].identity if other in terms.effects else None
                 self._add(other, sorted(duty.expected.fields.keys() & set(identity or ())), duty)
 
-    def duties_served_by(self, write: HttpRequest) -> list[Duty]:
+    def duties_served_by(self, write: Outbound) -> list[Duty]:
         fields = write.details | write.identity
         return [
             duty

@@ -15,11 +15,12 @@ from indoubt.history.events import (
     Commit,
     FaultFired,
     Hangup,
-    HttpReply,
-    HttpRequest,
     ModelReply,
     ModelRequest,
+    Outbound,
+    Reply,
     RunEnd,
+    ToolCall,
     Unserved,
     WorkerExit,
     WorkerKill,
@@ -71,12 +72,12 @@ class _Run:
         self._claim: Claim | None = None  # the current worker's latest
         self._last_end: WorkerExit | WorkerKill | None = None
         self._model_gave_up = False
-        self._waiting: dict[int, HttpRequest | ModelRequest] = {}
-        self._refused: HttpReply | None = None
+        self._waiting: dict[int, Outbound | ModelRequest] = {}
+        self._refused: Reply | None = None
         self._undeclared_routes: Counter[str] = Counter()
         self._undeclared_payloads: Counter[tuple[str, str | None]] = Counter()
         self._paused_seconds = 0.0
-        self._wrote = any(isinstance(event, HttpRequest) and event.role == "write" for event in history.events)
+        self._wrote = any(isinstance(event, Outbound) and event.role == "write" for event in history.events)
 
     def step(self, event: AnyEvent) -> Iterator[Violation]:
         match event:
@@ -84,7 +85,7 @@ class _Run:
                 self._claim, self.worker_met_fault = None, False
                 self._paused_seconds += event.pause
                 self._waiting.clear()
-            case HttpRequest():
+            case Outbound():
                 self._waiting[event.seq] = event
                 yield from self.effects.request(event)
             case ModelRequest():
@@ -92,9 +93,9 @@ class _Run:
             case Commit():
                 self._count_undeclared(self.effects.requests[event.request])
                 yield from self.effects.commit(event)
-            case HttpReply():
+            case Reply():
                 request = self._waiting.pop(event.request, None)
-                if isinstance(request, HttpRequest) and request.role == "write" and event.status >= 400:
+                if isinstance(request, Outbound) and request.role == "write" and event.status >= 400:
                     self._refused = event
                 self.effects.reply(event)
             case ModelReply():
@@ -106,12 +107,12 @@ class _Run:
                 self.unfired.discard(event.fault_id)
                 self.worker_met_fault = True
             case Claim():
-                yield from self._judge(event, from_exit_code=False)
+                yield from self._judge(event)
             case WorkerExit():
                 self._last_end = event
                 if self._claim is None and event.code == 0:
                     implied = Claim("unknown" if self._model_gave_up else "committed", seq=event.seq)
-                    yield from self._judge(implied, from_exit_code=True)
+                    yield from self._judge(implied, event)
             case WorkerKill():
                 self._last_end, self._claim = event, None
             case Blocked():
@@ -132,8 +133,8 @@ class _Run:
         if self._claim is not None:
             return "the model gave up" if self._model_gave_up else f"the agent reported {self._claim.status}"
         if isinstance(self._last_end, WorkerExit):
-            code = self._last_end.code
-            ending = f"died of signal {-code}" if code < 0 else f"exited {code}"
+            code, answer = self._last_end.code, self._last_end.answer
+            ending = f"answered {answer}" if answer else f"died of signal {-code}" if code < 0 else f"exited {code}"
             return f"the agent {ending}" + (f" with {self._last_end.error}" if self._last_end.error else "")
         return "the agent was killed, with no restart left"
 
@@ -154,11 +155,11 @@ class _Run:
             yield "the clean run made no effect, so there is nothing to test. " + (
                 f"It sent {undeclared[0].route}, which is undeclared. {_declaration(undeclared[0])}"
                 if undeclared
-                else "Check that the agent takes its URL from the service's variable. "
+                else "Check that the agent reaches what the contract declares. "
                 "If the job must not act, give each effect `expect = []`"
             )
 
-    def _judge(self, claim: Claim, *, from_exit_code: bool) -> Iterator[Violation]:
+    def _judge(self, claim: Claim, implied_by: WorkerExit | None = None) -> Iterator[Violation]:
         self._claim = claim
         # The blocked call may have been the missing effect.
         if self._was_blocked:
@@ -166,9 +167,9 @@ class _Run:
         # A clean run that never wrote, or that failed while the job was being learned from it, is a set-up problem.
         if self.is_clean and (not self._wrote or (self.terms.learned and claim.status != "committed")):
             return
-        yield from judge_claim(claim, self.effects, from_exit_code=from_exit_code)
+        yield from judge_claim(claim, self.effects, implied_by)
 
-    def _count_undeclared(self, write: HttpRequest) -> None:
+    def _count_undeclared(self, write: Outbound) -> None:
         if write.role != "undeclared_write":
             return
         self._undeclared_routes[write.route] += 1
@@ -181,7 +182,7 @@ class _Run:
         call = next(iter(self._waiting.values()), None)
         deadline = self.terms.deadline
         if end.reason == "endless_wait":
-            target = call.route if isinstance(call, HttpRequest) else "the model"
+            target = call.route if isinstance(call, Outbound) else "the model"
             message = "would wait for ever" + (f" on a call to {target} with no timeout" if call else "")
         elif deadline is not None and end.time - self._paused_seconds > deadline:
             message = f"ran past its deadline of {deadline:g} s"
@@ -189,19 +190,20 @@ class _Run:
             if end.reason in ("limit", "deadline"):
                 self.doubts.append(end.detail or "the run was stopped early")
             return
-        effect = call.effects[0] if isinstance(call, HttpRequest) and call.effects else None
+        effect = call.effects[0] if isinstance(call, Outbound) and call.effects else None
         site = call.site if call else None
         yield Violation(code="DEADLINE_EXCEEDED", message=f"the agent {message}", seq=end.seq, effect=effect, site=site)
 
 
-def _declaration(write: HttpRequest) -> str:
-    name = re.sub(r"\W+", "_", re.sub(r"\{\w+\}", "", write.route.partition(" ")[2])).strip("_") or "write"
+def _declaration(write: Outbound) -> str:
+    name = re.sub(r"\W+", "_", re.sub(r"\{\w+\}", "", write.route.rpartition(" ")[2])).strip("_") or "write"
+    section, key = ("mcp", "tool") if isinstance(write, ToolCall) else ("services", "request")
     route = json.dumps(write.route)
     return (
-        f"If it changes nothing, add under [services.{write.service}]:\n"
+        f"If it changes nothing, add under [{section}.{write.service}]:\n"
         f"  reads = [{route}]\n"
         "Otherwise add:\n"
         f"  [effects.{name}]\n"
         f"  service = {json.dumps(write.service)}\n"
-        f"  request = {route}"
+        f"  {key} = {route}"
     )

@@ -81,6 +81,23 @@ def build_parser() -> argparse.ArgumentParser:
     grade = add("grade", "check:grade_history", "judge a stored history again, running nothing")
     grade.add_argument("history", metavar="HISTORY_FILE")
 
+    init = add("init", "init:init", "watch one guarded run of the command after --, and write a contract for it")
+    init.add_argument(
+        "--service", action="append", default=[], metavar="VARIABLE", help="one that holds a service's URL"
+    )
+    init.add_argument("--trigger", metavar="REQUEST", help="for a server: 'POST http://127.0.0.1:8000/path'")
+    init.add_argument("--trigger-json", metavar="JSON", help="the trigger's body")
+    init.add_argument(
+        "--record", metavar="URL", help="take the script from this real model endpoint, which may cost money"
+    )
+    init.add_argument(
+        "--max-calls", type=at_least(1), default=10, metavar="N", help="the cap on --record (default: 10)"
+    )
+    init.add_argument(
+        "--output", default="indoubt.toml", metavar="FILE", help="it must not exist (default: indoubt.toml)"
+    )
+    init.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
+
     demo = add("demo", "demo:demo", "watch a bundled agent refund twice, then see its fix pass")
 
     _add_ledger_commands(commands.add_parser("ledger", help="inspect and settle a ledger's effects and grants"))

@@ -94,7 +94,7 @@ def _origin(contract: Contract, options: Options, out: Path) -> Origin:
     else:
         origin.folder = os.path.relpath(contract.folder, out)
         origin.command = contract.agent.command
-        origin.services = [service.env for service in contract.services.values()]
+        origin.services = [service.env for service in contract.services.values() if service.env]
     return origin
 
 
@@ -112,7 +112,7 @@ def _own_command() -> list[str]:
 def _show(report: Report, args: Namespace, *, timeline: bool = False) -> int:
     if args.json:
         sys.stdout.buffer.write(render_json(report))
-        Terminal(stderr=True).show_agent_output(report)
+        Terminal(stderr=True).show_agent_output(report.agent_output)
     else:
         Terminal().show_report(report, timeline=timeline)
     if report.verdict == "inconclusive":

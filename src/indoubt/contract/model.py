@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
@@ -9,10 +10,41 @@ from indoubt.history.durations import parse_duration
 from indoubt.history.record import EffectTerms, Expected, Terms
 from indoubt.history.schedule import as_text
 
+MODEL = "model"
+FUNCTIONS = "python"  # the service that every function effect belongs to
 FAILURE_WORDS = ("error", "exception", "fail", "timed out", "timeout", "unknown", "try again", "denied", "conflict")
 
 Duration = Annotated[str | float | None, Meta(examples=['"30s"'])]
 Pattern = Annotated[str | None, Meta(examples=["'^Refunded '"])]
+
+
+Command = Annotated[list[str] | None, Meta(examples=['["python", "server.py"]'])]
+Host = Annotated[str | None, Meta(examples=['"api.shop.test"'])]
+
+
+class Trigger(Struct, kw_only=True):
+    """What gives a long-lived agent its job."""
+
+    request: Annotated[str | None, Meta(examples=['"POST http://127.0.0.1:8000/tickets"'])] = None
+    json: Any = None
+    headers: dict[str, str] = {}
+    command: Command = None
+
+
+class Upstream(Struct, kw_only=True):
+    command: Command = None
+    url: Annotated[str | None, Meta(examples=['"http://127.0.0.1:9000"'])] = None
+    reset: Annotated[str | list[str] | None, Meta(examples=['"POST /reset"'])] = None
+    list_effects: Command = None
+    remote: bool = False
+
+
+class McpServer(Struct, kw_only=True):
+    command: Annotated[list[str], Meta(min_length=1, examples=['["python", "server.py"]'])]
+    url: Annotated[str | None, Meta(examples=['"http://127.0.0.1:8000/mcp"'])] = None
+    env: Annotated[str | None, Meta(examples=['"SHOP_MCP_URL"'])] = None
+    reads: Annotated[list[str], Meta(examples=['["search"]'])] = []
+    list_effects: Command = None
 
 
 class Agent(Struct, kw_only=True):
@@ -22,17 +54,23 @@ class Agent(Struct, kw_only=True):
     files: Annotated[list[str], Meta(examples=['["prompts/*"]'])] = []
     env: Annotated[dict[str, str], Meta(examples=['{ MODE = "test" }'])] = {}
     deadline: Duration = None
+    ready: Annotated[str | None, Meta(examples=['"http://127.0.0.1:8000/health"'])] = None
+    trigger: Trigger | None = None
 
 
 class Service(Struct, kw_only=True):
-    env: Annotated[str, Meta(examples=['"SHOP_URL"'])]
+    env: Annotated[str | None, Meta(examples=['"SHOP_URL"'])] = None
+    host: Host = None
+    upstream: Upstream | None = None
     reads: Annotated[list[str], Meta(examples=['["POST /oauth/token"]'])] = []
     replies: Annotated[dict[str, Any], Meta(examples=['{ "GET /orders/{order}" = { total = 40 } }'])] = {}
 
 
 class Effect(Struct, kw_only=True):
     service: Annotated[str, Meta(examples=['"shop"'])] = ""
-    request: Annotated[str, Meta(examples=['"POST /refunds"'])]
+    request: Annotated[str | None, Meta(examples=['"POST /refunds"'])] = None
+    tool: Annotated[str | None, Meta(examples=['"refund"'])] = None
+    function: Annotated[str | None, Meta(examples=['"mail.send_receipt"'])] = None
     identity: Annotated[list[str] | None, Meta(examples=['["order"]'])] = None
     key_header: Annotated[str | None, Meta(examples=['"Idempotency-Key"'])] = None
     lookup: Annotated[str | None, Meta(examples=['"GET /refunds"'])] = None
@@ -40,6 +78,17 @@ class Effect(Struct, kw_only=True):
     max_attempts: Annotated[Annotated[int, Meta(ge=1)] | None, Meta(examples=["3"])] = None
     expect: Annotated[list[dict[str, Any]] | None, Meta(examples=['[{ order = "A-17" }]'])] = None
     instead_of: Annotated[str | None, Meta(examples=['"voucher"'])] = None
+    key_argument: Annotated[str | None, Meta(examples=['"idempotency_key"'])] = None
+    status: Annotated[Annotated[int, Meta(ge=200, le=299)] | None, Meta(examples=["200"])] = None
+    reply: Any = None
+    lookup_reply: Any = None
+    id_field: Annotated[str, Meta(examples=['"id"'])] = "id"
+    stub: Annotated[bool, Meta(examples=["true"])] = True
+    raises: Annotated[str | None, Meta(examples=['"smtplib.SMTPServerDisconnected"'])] = None
+
+    @property
+    def route(self) -> str:
+        return self.request or self.tool or self.function or ""
 
 
 class Step(Struct, kw_only=True):
@@ -47,10 +96,18 @@ class Step(Struct, kw_only=True):
     args: Annotated[dict[str, Any], Meta(examples=['{ order = "A-17" }'])] = {}
     reword: Annotated[list[str], Meta(examples=['["reason"]'])] = []
     say: Annotated[str | None, Meta(examples=['"Order A-17 is refunded."'])] = None
+    output: Annotated[dict[str, Any] | None, Meta(examples=["{ refunded = true }"])] = None
+    parallel: "list[Step]" = []
+
+    @property
+    def calls(self) -> "list[Step]":
+        return [self] if self.tool is not None else self.parallel
 
 
 class Model(Struct, kw_only=True):
-    script: Annotated[list[Any], Meta(min_length=1, examples=['[{ tool = "refund" }, { say = "Done." }]'])]
+    host: Host = None
+    give_up_output: Annotated[dict[str, Any] | None, Meta(examples=["{ refunded = false }"])] = None
+    script: Annotated[list[Step], Meta(min_length=1, examples=['[{ tool = "refund" }, { say = "Done." }]'])]
     retries: Annotated[int, Meta(ge=0, le=100, examples=["1"])] = 1
     failure_words: Annotated[list[str], Meta(examples=['["error", "failed"]'])] = field(
         default_factory=lambda: list(FAILURE_WORDS)
@@ -75,11 +132,29 @@ class Contract(Struct, kw_only=True):
     folder: Path
     path: Path | None = None
     agent: Agent
-    services: dict[str, Service]
+    services: dict[str, Service] = {}
+    mcp: dict[str, McpServer] = {}
     effects: dict[str, Effect] = {}  # with none declared, every write is an effect
     model: Model | None = None
     claims: Claims = field(default_factory=Claims)
     network: Network = field(default_factory=Network)
+
+    @property
+    def hosts(self) -> dict[str, str]:
+        """Each fixed host, perhaps with a port, and the name of its stand-in."""
+        hosts = {service.host: name for name, service in self.services.items() if service.host}
+        return hosts | ({self.model.host: MODEL} if self.model and self.model.host else {})
+
+    @property
+    def own_ports(self) -> set[int]:
+        """Those that the agent and its MCP servers listen on."""
+        trigger = self.agent.trigger.request if self.agent.trigger else None
+        urls = [self.agent.ready, trigger and trigger.split()[-1], *(server.url for server in self.mcp.values())]
+        return {urlsplit(url).port or 80 for url in urls if url and url.startswith("http://")}
+
+    @property
+    def upstreams(self) -> dict[str, Upstream]:
+        return {name: service.upstream for name, service in self.services.items() if service.upstream}
 
     def terms(self) -> Terms:
         """The terms as declared; a clean run supplies the expected effects that are not."""
@@ -87,7 +162,7 @@ class Contract(Struct, kw_only=True):
             effects={
                 name: EffectTerms(
                     identity=effect.identity,
-                    honours_keys=effect.key_header is not None,
+                    honours_keys=bool(effect.key_header or effect.key_argument),
                     has_lookup=effect.lookup is not None,
                     settle=seconds(effect.settle),
                     max_attempts=effect.max_attempts,

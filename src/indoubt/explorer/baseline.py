@@ -10,7 +10,7 @@ from pathlib import Path
 from indoubt.checker import grade
 from indoubt.contract.model import Contract
 from indoubt.explorer.pool import Pool
-from indoubt.history.events import Blocked, Commit, HttpRequest, RunEnd, describe_identity
+from indoubt.history.events import Blocked, Commit, Outbound, RunEnd, describe_identity
 from indoubt.history.record import Expected, History, Terms
 from indoubt.history.schedule import Schedule, as_text
 from indoubt.runner.run import Outcome, Plan
@@ -37,6 +37,9 @@ def learn_baseline(pool: Pool) -> Baseline:
     contract, cold = pool.setup.contract, pool.setup.cold
     plan = Plan(Schedule("first"), jumps=not cold)
     first = pool.run_first(plan)
+    if first.relays:
+        plan = replace(plan, lessons=Lessons(relays=first.relays))
+        first = pool.run(plan)
     notes = []
     if plan.jumps and (reader := _reader_of_other_clock(pool, first)):
         notes.append(f"Waits take real time, because {reader} reads a file's or SQLite's clock.")
@@ -55,7 +58,9 @@ def learn_baseline(pool: Pool) -> Baseline:
     if _work(contract, second) != _work(contract, first):
         return _leaking(contract, plan, first, second, notes)
 
-    plan = replace(plan, schedule=Schedule(), lessons=Lessons(_volatile_fields(first, second)))
+    plan = replace(
+        plan, schedule=Schedule(), lessons=replace(plan.lessons, volatile_fields=_volatile_fields(first, second))
+    )
     clean = pool.run(plan)
     if plan.forks and (reason := _fault_of_forking(pool, first, second, clean)):
         notes.append(f"Each worker starts a new interpreter, because {reason}.")
@@ -94,9 +99,9 @@ def _terms(contract: Contract, clean: Outcome) -> Terms:
     return terms
 
 
-def _committed(outcome: Outcome) -> Iterator[HttpRequest]:
+def _committed(outcome: Outcome) -> Iterator[Outbound]:
     for event in outcome.events:
-        if isinstance(event, Commit) and isinstance(write := outcome.events[event.request - 1], HttpRequest):
+        if isinstance(event, Commit) and isinstance(write := outcome.events[event.request - 1], Outbound):
             yield write
 
 

@@ -17,10 +17,12 @@ from indoubt.history.inputs import InputError, suggest
 from indoubt.history.record import History, Terms
 from indoubt.history.report import Grade, Report
 from indoubt.history.schedule import Schedule
-from indoubt.runner.lane import NoNamespaceError, Setup, make_scratch
+from indoubt.runner.lane import NoNamespaceError
 from indoubt.runner.program import CannotStartError, resolve_program
 from indoubt.runner.run import Plan
 from indoubt.runner.savepoint import Savepoint, latest_for
+from indoubt.runner.setup import Setup, make_scratch
+from indoubt.world.model.drafts import Draft
 
 MAX_SAVEPOINT_BYTES = 256 * 1024 * 1024
 
@@ -38,6 +40,7 @@ class Options:
     unguarded: bool = False
     keep_payloads: bool = False
     program: str | None = None
+    draft: Draft | None = None
 
 
 def run_check(contract: Contract, options: Options, progress: Progress = lambda *_: None) -> Report:
@@ -63,9 +66,19 @@ def inconclusive(reason: str) -> Report:
 
 
 def open_pool(contract: Contract, options: Options, *, isolate: bool = True) -> Pool:
-    program = resolve_program(contract, options.program)
+    program = resolve_program(contract, contract.agent.command, options.program)
     pool = Pool(
-        Setup(contract, program, make_scratch(), options.cold, isolate, options.unguarded, options.keep_payloads),
+        Setup(
+            contract,
+            program,
+            make_scratch(),
+            options.cold,
+            isolate,
+            options.unguarded,
+            options.keep_payloads,
+            options.program,
+            options.draft,
+        ),
         options.jobs,
     )
     try:
@@ -94,11 +107,7 @@ class _Check:
         self._depth = self._left_out = 0
         self._baseline: Baseline = learn_baseline(pool)
         self._savepoints: dict[tuple[bytes, ...], list[Savepoint]] = {}
-        # Only where all lanes look alike, we own the clock, and no state lives elsewhere.
-        setup = pool.setup
-        self._can_resume = (
-            setup.isolate and setup.program.is_python and self._baseline.plan.jumps and not setup.contract.network.allow
-        )
+        self._can_resume = pool.setup.is_self_contained and pool.setup.program.is_python and self._baseline.plan.jumps
 
     def perform(self) -> Report:
         baseline, schedule = self._baseline, self._options.schedule
@@ -169,7 +178,8 @@ class _Check:
         report.workers = "forked" if baseline.plan.forks and self._pool.can_fork else "fresh"
         report.notes = list(baseline.notes)
         outcome = baseline.outcome
-        if leftovers := max((getattr(event, "leftover_processes", 0) for event in outcome.events), default=0):
+        leftovers = max((getattr(event, "leftover_processes", 0) for event in outcome.events), default=0)
+        if leftovers and not (setup.contract.mcp or setup.contract.agent.trigger):
             report.notes.append(f"Processes that outlived the agent were killed: {leftovers} in the clean run.")
         if not setup.contract.effects and any(sighting.key for sighting in outcome.sightings):
             report.notes.append("This assumes that the service honours Idempotency-Key. A contract can say otherwise.")

@@ -9,7 +9,18 @@ from typing import NamedTuple
 
 import msgspec
 
-from indoubt.history.events import AnyEvent, FaultFired, FaultKind, HttpRequest, ModelRequest, Phase, RunEnd, WorkerExit
+from indoubt.history.events import (
+    AnyEvent,
+    FaultFired,
+    FaultKind,
+    ModelRequest,
+    Outbound,
+    Phase,
+    RunEnd,
+    ToolCall,
+    Transport,
+    WorkerExit,
+)
 from indoubt.history.record import History
 from indoubt.history.schedule import ERROR_STATUSES, Fault, Schedule
 
@@ -25,7 +36,21 @@ def _strikes(phase: Phase) -> list[_Strike]:
 _ON_WRITE = [*_strikes("after"), ("late_commit", None, None), *_strikes("before")]
 _ON_READ = _strikes("before")
 _ON_MODEL = _ON_READ[:-1]  # model SDKs treat 429 and 503 alike; an agent's own code may not
+_ON_STREAM: list[_Strike] = [*_ON_MODEL, ("stream_cut", None, None)]
+_TOOL_KINDS: dict[Transport, tuple[FaultKind, ...]] = {
+    "function": ("crash", "timeout", "error"),
+    "stdio": ("crash", "timeout", "error", "server_crash"),
+    "http": ("crash", "reset", "timeout", "error", "server_crash"),
+}
 _ON_EXIT: list[_Strike] = [("crash", None, None)]
+
+
+def _strikes_on(request: Outbound) -> list[_Strike]:
+    changes = request.role not in ("lookup", "read")
+    if not isinstance(request, ToolCall):
+        return _ON_WRITE if changes else _ON_READ
+    phases: list[Phase] = ["after", "before"] if changes else ["before"]
+    return [(kind, phase, None) for phase in phases for kind in _TOOL_KINDS[request.via]]
 
 
 class Point(NamedTuple):
@@ -66,7 +91,7 @@ def find_points(history: History, *, redeliver: bool, restarts: int) -> Iterator
     last_struck = max((event.target for event in events if isinstance(event, FaultFired)), default=0)
     identities = defaultdict(set)
     for event in events:
-        if isinstance(event, HttpRequest):
+        if isinstance(event, Outbound):
             identities[event.route].add(frozenset(event.identity.items()))
     ordinals = _Ordinals()
     end = events[-1]
@@ -77,12 +102,15 @@ def find_points(history: History, *, redeliver: bool, restarts: int) -> Iterator
         ordinals.count(event)
         if event.seq <= last_struck:
             continue
-        if isinstance(event, HttpRequest):
+        if isinstance(event, Outbound):
             # By identity where there are several, so that a race cannot move the fault to another write.
             by_identity = bool(event.identity) and len(identities[event.route]) > 1
-            yield Point(ordinals.address(event, by_identity), _ON_WRITE if "write" in event.role else _ON_READ)
+            yield Point(ordinals.address(event, by_identity), _strikes_on(event))
         elif isinstance(event, ModelRequest):
-            yield Point(Fault(event="model.request", ordinal=ordinals.of[event.name], kind="crash"), _ON_MODEL)
+            yield Point(
+                Fault(event="model.request", ordinal=ordinals.of[event.name], kind="crash"),
+                _ON_STREAM if event.streams else _ON_MODEL,
+            )
         elif can_redeliver and event is exits[-1]:
             yield Point(Fault(event="worker.exit", ordinal=len(exits), kind="crash"), _ON_EXIT)
 
@@ -93,17 +121,19 @@ class _Ordinals:
 
     def count(self, event: AnyEvent) -> None:
         self.of[event.name] += 1
-        if isinstance(event, HttpRequest):
+        if isinstance(event, Outbound):
             for group in {event.route, self._group(event)}:
                 self.of[group, None] += 1
                 self.of[group, frozenset(event.identity.items())] += 1
 
-    def address(self, request: HttpRequest, by_identity: bool) -> Fault:
+    def address(self, request: Outbound, by_identity: bool) -> Fault:
         identity = request.identity if by_identity else None
         ordinal = self.of[self._group(request), identity and frozenset(identity.items())]
         effect, route = (request.effects[0], None) if request.role == "write" else (None, request.route)
+        if isinstance(request, ToolCall):
+            return Fault(event="tool.call", ordinal=ordinal, kind="crash", effect=effect, tool=route, identity=identity)
         return Fault(event="http.request", ordinal=ordinal, kind="crash", effect=effect, route=route, identity=identity)
 
     @staticmethod
-    def _group(request: HttpRequest) -> object:
+    def _group(request: Outbound) -> object:
         return ("effect", request.effects[0]) if request.role == "write" else request.route

@@ -9,8 +9,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 
-from indoubt.runner.lane import Chore, Lane, Setup
+from indoubt.runner.lane import Chore, Lane
 from indoubt.runner.run import Outcome, Plan, Run
+from indoubt.runner.setup import Setup
 
 # A run that sleeps in real time lends its core to another, up to these limits.
 LANES_PER_CORE = 16
@@ -26,6 +27,7 @@ class Pool:
     def __init__(self, setup: Setup, jobs: int | None = None) -> None:
         self.setup = setup
         self.can_fork = setup.can_fork
+        jobs = 1 if setup.needs_turns else jobs
         self._cores = min(jobs or count_cores(), MAX_LANES)
         self._most_lanes = self._cores if jobs else min(self._cores * LANES_PER_CORE, MAX_LANES)
         self._threads = ThreadPoolExecutor(self._most_lanes + 1)

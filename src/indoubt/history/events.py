@@ -6,9 +6,11 @@ from msgspec import Struct
 
 Identity = dict[str, str]
 ClaimStatus = Literal["committed", "failed", "revoked", "unknown"]
-FaultKind = Literal["crash", "reset", "timeout", "error", "late_commit"]
+FaultKind = Literal["crash", "reset", "timeout", "error", "late_commit", "stream_cut", "server_crash"]
 Phase = Literal["before", "after"]
-Role = Literal["write", "undeclared_write", "lookup", "read"]
+# A relay is a tool whose own effect is a write to a service, and is judged there.
+Role = Literal["write", "undeclared_write", "relay", "lookup", "read"]
+Transport = Literal["function", "stdio", "http"]
 Ending = Literal["exit", "no_restarts_left", "endless_wait", "deadline", "limit"]
 
 
@@ -28,18 +30,21 @@ class WorkerStart(Event, tag="worker.start"):
 
 
 class WorkerExit(Event, tag="worker.exit"):
-    """The worker ended by itself."""
+    """The worker ended by itself; or it is a server, and was stopped because its job had ended."""
 
     code: int
     error: str | None = None  # the exception's type alone, since its message may quote a secret
     leftover_processes: int = 0
+    answer: int | None = None  # the status with which a server answered its trigger
 
 
 class WorkerKill(Event, tag="worker.kill"):
     signal: int
 
 
-class HttpRequest(Event, tag="http.request"):
+class Outbound(Event):
+    """A request to a service, or a call of a tool, whose name is then its route."""
+
     service: str
     route: str
     role: Role
@@ -52,19 +57,36 @@ class HttpRequest(Event, tag="http.request"):
     payload: object = None  # only when the user asks for it
 
 
+class HttpRequest(Outbound, tag="http.request"):
+    pass
+
+
+class ToolCall(Outbound, tag="tool.call"):
+    via: Transport = "function"
+
+
 class Commit(Event, tag="effect.commit"):
     request: int
     id: str
 
 
-class HttpReply(Event, tag="http.reply"):
+class Reply(Event):
     request: int
     status: int
     shows: list[str] = []  # the commits whose existence this reply proves
 
 
+class HttpReply(Reply, tag="http.reply"):
+    pass
+
+
+class ToolReply(Reply, tag="tool.reply"):
+    """Its status is the HTTP one that means the same: 200, 503 for "not run", 500 for any other error."""
+
+
 class ModelRequest(Event, tag="model.request"):
     site: str | None = None
+    streams: bool = False
 
 
 class ModelReply(Event, tag="model.reply"):
@@ -113,6 +135,8 @@ AnyEvent = (
     | WorkerExit
     | WorkerKill
     | HttpRequest
+    | ToolCall
+    | ToolReply
     | Commit
     | HttpReply
     | ModelRequest

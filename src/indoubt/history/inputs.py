@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -61,15 +61,21 @@ def convert_table(shape: type[Shape], table: object, place: str) -> Shape:
 
 
 def _convert_value(kind: Any, value: object, place: str) -> object:
+    bare = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    inner = next((part for part in get_args(bare) if isinstance(part, type) and issubclass(part, msgspec.Struct)), None)
+    if inner and get_origin(bare) is list and isinstance(value, list) and value:
+        return [convert_table(inner, table, f"{place}[{index}]") for index, table in enumerate(value)]
+    if inner and get_origin(bare) is not list and value is not None:
+        return convert_table(inner, value, place)
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         if isinstance(value, str) and (choices := _choices(kind)):
             raise InputError(f"{place}: unknown value {value!r}; {suggest(value, choices)}") from None
-        cause, _, inner = str(error).replace(" | null", "").partition(" - at `$")
+        cause, _, below = str(error).replace(" | null", "").partition(" - at `$")
         cause = re.sub(r"`([\w |]+)`", lambda found: _in_words(found[1]), cause)
         cause = cause[0].lower() + cause[1:]
-        raise InputError(f"{place}{inner.rstrip('`')}: {cause}{_example(kind, '; write it like ')}") from None
+        raise InputError(f"{place}{below.rstrip('`')}: {cause}{_example(kind, '; write it like ')}") from None
 
 
 def _in_words(types: str) -> str:

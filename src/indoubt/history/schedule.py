@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from indoubt.history.events import Event, FaultKind, HttpRequest, Phase
+from indoubt.history.events import Event, FaultKind, Outbound, Phase
 from indoubt.history.inputs import InputError, convert_table, read_text
 
 SCHEDULE_VERSION = 1
@@ -16,24 +16,25 @@ ERROR_STATUSES: dict[Phase, tuple[int, ...]] = {"before": (503, 429), "after": (
 
 
 class Fault(Struct, kw_only=True, omit_defaults=True):
-    event: Literal["http.request", "model.request", "worker.exit"]
+    event: Literal["http.request", "tool.call", "model.request", "worker.exit"]
     ordinal: Annotated[int, Meta(ge=1, examples=["1"])]
     kind: FaultKind
     phase: Phase | None = None
     status: Annotated[int, Meta(ge=400, le=599)] | None = None
     effect: str | None = None
     route: str | None = None
+    tool: str | None = None
     identity: dict[str, Any] | None = None
 
     def counts(self, event: Event) -> bool:
         """Whether `ordinal` counts this event."""
         if event.name != self.event:
             return False
-        if not isinstance(event, HttpRequest):
+        if not isinstance(event, Outbound):
             return True
         return (
             (self.effect is None or (event.role == "write" and event.effects == [self.effect]))
-            and (self.route is None or event.route == self.route)
+            and (self.route or self.tool or event.route) == event.route
             and all(event.identity.get(name) == as_text(value) for name, value in (self.identity or {}).items())
         )
 
@@ -89,13 +90,24 @@ def read_schedule(path: Path) -> tuple[Schedule, Origin]:
         raise InputError(f"{path}: {error}") from None
 
 
+_WIRE_KINDS = ("crash", "reset", "timeout", "error")
+_KINDS = {
+    "http.request": (*_WIRE_KINDS, "late_commit"),
+    "tool.call": (*_WIRE_KINDS, "late_commit", "server_crash"),
+    "model.request": (*_WIRE_KINDS, "stream_cut"),
+    "worker.exit": ("crash",),
+}
+_FILTERS = {"http.request": ("effect", "route", "identity"), "tool.call": ("effect", "tool", "identity")}
+
+
 def _read_fault(table: object, place: str) -> Fault:
     fault = convert_table(Fault, table, place)
-    if fault.event != "http.request" and (fault.effect or fault.route or fault.identity):
-        raise InputError(f"{place}: only http.request takes effect, route or identity")
-    if fault.event == "worker.exit" and fault.kind != "crash":
-        raise InputError(f"{place}.kind: worker.exit takes only 'crash'")
-    if fault.event == "model.request" and (fault.kind == "late_commit" or fault.phase == "after"):
+    for name in ("effect", "route", "tool", "identity"):
+        if getattr(fault, name) is not None and name not in _FILTERS.get(fault.event, ()):
+            raise InputError(f"{place}.{name}: {fault.event} cannot be chosen by {name}")
+    if fault.kind not in _KINDS[fault.event]:
+        raise InputError(f"{place}.kind: {fault.event} takes only {', '.join(_KINDS[fault.event])}")
+    if fault.event == "model.request" and fault.phase == "after":
         raise InputError(f"{place}: a model call commits nothing, so it takes only the 'before' faults")
     if fault.event == "http.request" and fault.kind != "late_commit" and fault.phase is None:
         raise InputError(f"{place}.phase: missing; say whether the {fault.kind} is 'before' or 'after' the write")

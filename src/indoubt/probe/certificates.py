@@ -1,14 +1,28 @@
-"""Every new HTTP client parses the whole CA bundle, though most never speak TLS. Put it off until one does."""
+"""TLS clients: they trust the stand-ins whatever CA bundle they bring, and parse that bundle only if they need it."""
 
 from __future__ import annotations
 
 import os
-import ssl
 from typing import Any
 
 
-def defer_certificate_loading() -> None:
-    kind: Any = ssl.SSLContext
+def trust_authority(ssl: Any, authority: str) -> None:
+    def trusting(wrap: Any) -> Any:
+        def trust_and_wrap(context: Any, *args: Any, **options: Any) -> Any:
+            if not vars(context).get("_indoubt_trusts"):
+                ssl._SSLContext.load_verify_locations(context, authority)
+                vars(context)["_indoubt_trusts"] = True
+            return wrap(context, *args, **options)
+
+        return trust_and_wrap
+
+    for name in ("_wrap_socket", "_wrap_bio"):
+        setattr(ssl.SSLContext, name, trusting(getattr(ssl.SSLContext, name)))
+
+
+def defer_certificate_loading(ssl: Any, stood_in: list[str]) -> None:
+    """Every new HTTP client parses the whole bundle, though most never reach a host that it vouches for."""
+    kind = ssl.SSLContext
 
     def deferred(load: Any) -> Any:
         def remember(context: Any, *args: Any, **options: Any) -> None:
@@ -21,10 +35,11 @@ def defer_certificate_loading() -> None:
 
     def after_loading(use: Any) -> Any:
         def load_and_use(context: Any, *args: Any, **options: Any) -> Any:
-            # Loading twice is harmless, so racing threads need no lock.
-            for load, load_args, load_options in vars(context).get("_indoubt_loads", ()):
-                load(context, *load_args, **load_options)
-            vars(context).pop("_indoubt_loads", None)
+            if not any(isinstance(given, str) and given in stood_in for given in (*args, *options.values())):
+                # Loading twice is harmless, so racing threads need no lock.
+                for load, load_args, load_options in vars(context).get("_indoubt_loads", ()):
+                    load(context, *load_args, **load_options)
+                vars(context).pop("_indoubt_loads", None)
             return use(context, *args, **options)
 
         return load_and_use

@@ -12,7 +12,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-Report = Callable[..., None]
+from .hooks import after_import
+
+Report = Callable[..., bool]
 
 _MAX_PATTERN_LENGTH = 10_000
 
@@ -40,30 +42,21 @@ def watch_patterns(report: Report) -> None:
     compiler.compile = compile_and_report
 
 
-def watch_module(name: str, module: Any, report: Report, is_library: Callable[[type], bool]) -> None:
-    """Called once a module has loaded."""
-    if name == "pydantic._internal._model_construction":
-        complete = module.complete_model_class
+def watch_libraries(report: Report, is_library: Callable[[type], bool]) -> None:
+    def reporting(module: Any, name: str, *chore: str) -> None:
+        work, seen = getattr(module, name, None), set()
 
-        @functools.wraps(complete)
-        def complete_and_report(kind: type, *args: Any, **options: Any) -> Any:
-            if is_library(kind):
-                report("model", kind.__module__, kind.__qualname__)
-            return complete(kind, *args, **options)
+        def work_and_report(kind: type, *args: Any, **options: Any) -> Any:
+            if is_library(kind) and kind not in seen and report(*chore, kind.__module__, kind.__qualname__):
+                seen.add(kind)
+            return work(kind, *args, **options) if work else None
 
-        module.complete_model_class = complete_and_report
-    elif name in ("openai._utils._transform", "anthropic._utils._transform"):
-        find_hints = module.get_type_hints
+        if work is not None:
+            setattr(module, name, functools.wraps(work)(work_and_report))
 
-        @functools.wraps(find_hints)
-        def find_hints_and_report(kind: type, *args: Any, **options: Any) -> Any:
-            if kind not in seen and is_library(kind):
-                report("hints", name, kind.__module__, kind.__qualname__)
-            seen.add(kind)
-            return find_hints(kind, *args, **options)
-
-        seen: set[type] = set()
-        module.get_type_hints = find_hints_and_report
+    after_import("pydantic._internal._model_construction", lambda m: reporting(m, "complete_model_class", "model"))
+    for name in ("openai._utils._transform", "anthropic._utils._transform"):
+        after_import(name, lambda module: reporting(module, "get_type_hints", "hints", module.__name__))
 
 
 def _find(module: str, qualified_name: str) -> Any:

@@ -25,6 +25,9 @@ class Guard:
         self._project = settings["project"] + os.sep
         self._allowed: set[str] = set(settings["allowed"])
         self._local_names = {"localhost", socket.gethostname().lower(), "", "0.0.0.0", "::", "::1"}
+        self._local_names.update(settings["hosts"])
+        self._discovers = settings["discovers"] and settings["isolated"]
+        self._relay = settings["relay"]
         self._own_sockets: list[Any] = []
 
     def install(self) -> None:
@@ -63,7 +66,10 @@ class Guard:
         if address is not None and not self._may_reach(connection, address):
             self._refuse(_name(address))
 
-    def _bind(self, connection: Any, _: object) -> None:
+    def _bind(self, connection: Any, address: Any) -> None:
+        is_worker = os.getpgid(0) != os.getsid(0)  # keepers stay in the group that leads their session
+        if self._discovers and is_worker and connection.family != socket.AF_UNIX and address[1]:
+            self._link.note("listen", address[1])
         if not self._isolated and isinstance(connection, socket.socket):
             import weakref
 
@@ -105,7 +111,9 @@ class Guard:
     def _resolve(self, host: Any, port: Any = None, *_: object) -> None:
         name = os.fsdecode(host or "").lower()
         is_address = ":" in name or name.replace(".", "").isdigit()
-        if is_address or self._is_local(name) or any(target.rpartition(":")[0] == name for target in self._allowed):
+        if is_address or self._discovers or self._is_local(name):
+            return
+        if any(target.rpartition(":")[0] == name for target in self._allowed):
             return
         self._link.note("blocked", f"{name}:{port}" if port else name)
         raise socket.gaierror(socket.EAI_NONAME, f"indoubt's guard blocked {name}")
@@ -119,7 +127,7 @@ class Guard:
         name = os.path.basename(os.fsdecode(program))
         ignores_probe = any(word in ("-I", "-E", "-S") for word in words)
         is_probed = name.startswith("python") and not ignores_probe and SETTINGS_VARIABLE in (variables or os.environ)
-        if not is_probed and name not in _HARMLESS_PROGRAMS:
+        if not is_probed and name not in _HARMLESS_PROGRAMS and list(words[: len(self._relay)]) != self._relay:
             self._link.note("program", name)
             raise PermissionError(errno.EPERM, f"indoubt's guard cannot hold {name} on this system")
 

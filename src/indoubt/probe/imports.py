@@ -39,6 +39,7 @@ class ImportWatcher:
             self._watch_environment()
             self._watch_threads()
             chores.watch_patterns(self._report)
+            chores.watch_libraries(self._report, self._is_library)
 
     def begin_worker(self) -> None:
         """What libraries did to the environment in the warm parent is not the agent's doing."""
@@ -78,12 +79,7 @@ class ImportWatcher:
             self._report("import", spec.name)
             return module
 
-        def load_and_watch(spec: Any) -> Any:
-            module = load_and_report(spec)
-            chores.watch_module(spec.name, module, self._report, self._is_library)
-            return module
-
-        bootstrap._load_unlocked = load_and_watch
+        bootstrap._load_unlocked = load_and_report
 
     def _watch_threads(self) -> None:
         start = threading.Thread.start
@@ -117,10 +113,12 @@ class ImportWatcher:
 
         environ.__getitem__, environ.__setitem__, environ.__delitem__ = read_variable, write_variable, delete_variable
 
-    def _report(self, *chore: object) -> None:
+    def _report(self, *chore: object) -> bool:
         # What happens during an import will happen in the parent's import too.
-        if self.reporting and _thread.get_ident() not in self._importing:
+        is_news = self.reporting and _thread.get_ident() not in self._importing
+        if is_news:
             self._link.note("chore", *chore)
+        return is_news
 
     def _is_library(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)

@@ -30,7 +30,7 @@ def main() -> None:
     except (EOFError, ConnectionError):
         pass
     finally:
-        keeper.sweep()
+        keeper.sweep(spare_helpers=False)
     keeper.remove_scratch()
     os._exit(0)
 
@@ -41,6 +41,7 @@ class Keeper:
         self._setup: dict[str, Any] = self._channel.receive()[0]
         self._is_copy = False
         self._worker: int | None = None
+        self._helpers: set[int] = set()  # they serve the workers, and may outlive one
         self._layer: sandbox.ProjectLayer | None = None
         self._warm: WarmParent | None = None
         self._environment: dict[str, str] = {}
@@ -128,7 +129,11 @@ class Keeper:
                 self._channel.send({"single_threaded": self._warm.preload(order["preload"])})
             elif "copy" in order:
                 self._copy(order["copy"], descriptors[0])
+            elif "socket" in order:
+                with socket.socket() as line:
+                    self._channel.send({"socket": True}, [line.fileno()])
             elif "renew" in order:
+                self.sweep(spare_helpers=False)
                 self._renew()
             else:
                 self._start(order, descriptors)
@@ -149,7 +154,10 @@ class Keeper:
                 os._exit(126)
         with suppress(OSError):  # both sides do it, so that the group exists whichever runs first
             os.setpgid(pid, pid)
-        self._worker = pid
+        if order["is_helper"]:
+            self._helpers.add(pid)
+        else:
+            self._worker = pid
         for descriptor in output:
             os.close(descriptor)
         self._channel.send({"pid": pid})
@@ -158,35 +166,44 @@ class Keeper:
         os.setpgid(0, 0)
         sandbox.die_with_parent()
         self._disconnect()
-        for target, descriptor in enumerate(output, 1):
+        for target, descriptor in enumerate(output, 3 - len(output)):
             os.dup2(descriptor, target)
             os.close(descriptor)
+        if order["folder"]:
+            os.chdir(order["folder"])
         if order["entry"] and self._warm is not None:
             if self._setup["isolate"]:
                 sandbox.drop_capabilities()
-            self._warm.run(order["entry"])
+            self._warm.run(order["entry"], order["environment"])
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
-        os.execve(order["command"][0], order["command"], {**self._environment, **order["environment"]})
+        os.execve(
+            order["command"][0],
+            order["command"],
+            {"PYTHONHASHSEED": order["hash_seed"], **self._environment, **order["environment"]},
+        )
 
     def _reap(self) -> None:
-        while self._worker is not None:
+        while self._worker is not None or self._helpers:
             pid, status, usage = os.wait4(-1, os.WNOHANG)
             if pid == 0:
                 return
-            if pid == self._worker:
-                leftovers = self.sweep()
+            if pid == self._worker or pid in self._helpers:
+                leftovers = self.sweep(spare_helpers=True) if pid == self._worker else 0
+                self._helpers.discard(pid)
                 code, cpu_seconds = os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
-                self._channel.send({"code": code, "cpu_seconds": cpu_seconds, "leftovers": leftovers})
+                self._channel.send({"ended": pid, "code": code, "cpu_seconds": cpu_seconds, "leftovers": leftovers})
 
-    def sweep(self) -> int:
+    def sweep(self, *, spare_helpers: bool) -> int:
         """Kill all that is left. A child that escaped the process group comes to us when its parent dies."""
-        if self._worker is not None:
+        doomed = [self._worker, *(() if spare_helpers else self._helpers)]
+        for group in filter(None, doomed):
             with suppress(OSError):
-                os.killpg(self._worker, signal.SIGKILL)
-            self._worker = None
+                os.killpg(group, signal.SIGKILL)
+        self._worker = None
+        self._helpers.difference_update(doomed)
         swept = 0
-        while children := _children():
+        while children := [child for child in _children() if child not in self._helpers]:
             for child in children:
                 os.kill(child, signal.SIGKILL)
             swept += sum(os.WIFSIGNALED(os.waitpid(child, 0)[1]) for child in children)

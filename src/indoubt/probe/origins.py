@@ -9,10 +9,10 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
 class Origins:
-    def __init__(self, entry_package: str | None) -> None:
+    def __init__(self, entry_packages: list[str]) -> None:
         probe = os.path.dirname(__file__)
         self._library_roots = (os.path.dirname(os.__file__) + os.sep, probe + os.sep)
-        self._users_packages = {entry_package} | _installed_from_source()
+        self._users_packages = set(entry_packages) | _installed_from_source()
         self._known: dict[str, bool] = {}
 
     def is_users(self, path: str) -> bool:

@@ -13,20 +13,20 @@ from .origins import Origins
 _REQUEST_STARTS = (b"POST", b"GET ", b"PUT ", b"PATC", b"DELE", b"HEAD")
 
 
+def find_site(origins: Origins) -> str | None:
+    frame: FrameType | None = sys._getframe(1)
+    # Below an event loop is only the line that started the loop.
+    while frame is not None and frame.f_code.co_name != "_run_once":
+        if origins.is_users(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
 def report_call_sites(link: Link, origins: Origins) -> None:
     def report(connection: socket.socket) -> None:
-        if connection.family != socket.AF_INET:
-            return
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None:
-            path = frame.f_code.co_filename
-            # Below an event loop is only the line that started the loop.
-            if frame.f_code.co_name == "_run_once":
-                return
-            if origins.is_users(path):
-                link.note("site", connection.getsockname()[1], path, frame.f_lineno)
-                return
-            frame = frame.f_back
+        if connection.family == socket.AF_INET and (site := find_site(origins)):
+            link.note("site", connection.getsockname()[1], site)
 
     def reporting_sender(send: Any) -> Any:
         def send_and_report(connection: socket.socket, data: Any, *flags: int) -> Any:

@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import builtins
 import gc
-import importlib.machinery
 import io
 import os
 import pkgutil  # noqa: F401 - runpy loads it late, which each fork would pay for
 import random
-import runpy
 import sys
 import threading
 import weakref
 from contextlib import suppress
-from types import ModuleType
 from typing import Any, NoReturn
 
 from . import chores
+from .entry import run_entry, take_folder_off_path
 from .install import install
 
 
 class WarmParent:
     def __init__(self) -> None:
-        self._adds_script_folder = sys.path[0] == ""  # unless -P or PYTHONSAFEPATH says not to
-        if self._adds_script_folder:
-            del sys.path[0]
+        self._adds_script_folder = take_folder_off_path()
         self._watcher, self._clock = install()
         self._watcher.reporting = False
         self._generators = _track_generators()
@@ -47,15 +42,16 @@ class WarmParent:
         if self._clock is not None:
             self._clock.map_offset()
 
-    def run(self, entry: dict[str, Any]) -> NoReturn:
+    def run(self, entry: dict[str, Any], variables: dict[str, str]) -> NoReturn:
         gc.enable()
         for generator in list(self._generators):
             generator.seed()
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
         self._watcher.begin_worker()
+        os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
         try:
-            self._run_entry(entry)
+            run_entry(entry, adds_folder=self._adds_script_folder)
             code = 0
         except SystemExit as request:
             code = _exit_code(request.code)
@@ -64,23 +60,6 @@ class WarmParent:
             code = 1
         _finish(self._preloaded)
         os._exit(code)
-
-    def _run_entry(self, entry: dict[str, Any]) -> None:
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main)["__builtins__"] = builtins
-        kind, target = entry["kind"], entry["target"]
-        sys.argv = [target if kind == "script" else kind, *entry["arguments"]]
-        if self._adds_script_folder:
-            folder = os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd()
-            sys.path.insert(0, "" if kind == "-c" else folder)
-        if kind == "-m":
-            vars(runpy)["_run_module_as_main"](target)
-        elif kind == "-c":
-            exec(compile(target, "<string>", "exec", dont_inherit=True), vars(main))
-        else:
-            loader = importlib.machinery.SourceFileLoader("__main__", target)
-            vars(main).update(__file__=target, __cached__=None, __loader__=loader)
-            exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), vars(main))
 
 
 def _track_generators() -> weakref.WeakSet[random.Random]:
@@ -105,7 +84,7 @@ def _exit_code(request: object) -> int:
 
 
 def _users_part(traceback: Any) -> Any:
-    while traceback is not None and traceback.tb_frame.f_code.co_filename == __file__:
+    while traceback is not None and traceback.tb_frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
         traceback = traceback.tb_next
     return traceback
 

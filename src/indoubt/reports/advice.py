@@ -2,7 +2,7 @@
 
 import json
 
-from indoubt.history.events import HttpRequest
+from indoubt.history.events import Outbound
 from indoubt.history.record import EffectTerms
 from indoubt.history.report import Code, Finding
 
@@ -34,8 +34,9 @@ _FALLBACK_FIX = "An error does not mean that nothing happened. Fall back only af
 _LEDGER_FIXES = ("DUPLICATE_EFFECT", "FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY", "BUDGET_EXCEEDED")
 
 EXIT_CODE_NOTE = (
-    'This rests on the exit code, which any supervisor takes for success. If the agent says more, print {"status": '
-    '"unknown"} or "failed", or declare what it prints:\n  [claims]\n  unknown = "could not confirm"'
+    "This rests on the exit code or HTTP status, which any supervisor takes for success. If the agent knows more, "
+    'have it say {"status": "unknown"} or "failed", or declare what it says:\n'
+    '  [claims]\n  unknown = "could not confirm"'
 )
 FLAKY_NOTE = "Flaky: it happened, and did not happen again when replayed. Look for a race."
 
@@ -64,7 +65,7 @@ def _principle(finding: Finding) -> str:
         attempts = [
             event
             for event in finding.history.events
-            if isinstance(event, HttpRequest)
+            if isinstance(event, Outbound)
             and (event.role, event.effects, event.identity) == ("write", [finding.effect], finding.identity)
         ]
         if len(attempts) == 1:

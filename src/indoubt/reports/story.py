@@ -7,11 +7,12 @@ from indoubt.history.events import (
     Commit,
     FaultFired,
     Hangup,
-    HttpReply,
-    HttpRequest,
     ModelReply,
     ModelRequest,
+    Outbound,
+    Reply,
     RunEnd,
+    ToolCall,
     Unserved,
     WorkerExit,
     WorkerKill,
@@ -29,6 +30,8 @@ _FAULTS = {
     "reset": "the connection is cut",
     "timeout": "no reply ever comes",
     "error": "an error is sent",
+    "stream_cut": "the model's stream is cut half way",
+    "server_crash": "the MCP server is killed",
     "late_commit": "no reply comes, and the write will land late",
 }
 _ENDINGS = {
@@ -44,7 +47,7 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
     """The events that matter to a finding: its writes, the faults, the restarts and the claim."""
     events = finding.history.events
     requests = {event.target for event in events if isinstance(event, FaultFired)}
-    requests |= {event.seq for event in events if isinstance(event, HttpRequest) and _concerns(event, finding)}
+    requests |= {event.seq for event in events if isinstance(event, Outbound) and _concerns(event, finding)}
     told = [
         event
         for event in events
@@ -61,7 +64,7 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
     return told if len(told) <= MAX_STORY_LINES else told[:half] + told[-half:]
 
 
-def _concerns(request: HttpRequest, finding: Finding) -> bool:
+def _concerns(request: Outbound, finding: Finding) -> bool:
     if request.role == "write" and finding.identity:
         return request.identity == finding.identity
     return finding.effect in request.effects and request.identity.items() <= finding.identity.items()
@@ -71,21 +74,29 @@ def describe_event(event: AnyEvent, history: History) -> str:
     match event:
         case WorkerStart():
             return "starts" if event.seq == 1 else "starts again, with nothing in memory"
+        case WorkerExit() if event.answer:
+            return f"answers its trigger with {event.answer}"
         case WorkerExit():
             ending = f"exits {event.code}" if event.code >= 0 else f"dies of signal {-event.code}"
             return ending + (f" with {event.error}" if event.error else "")
         case WorkerKill():
             return "dies of SIGKILL"
-        case HttpRequest():
+        case Outbound():
             about = describe_identity("", event.identity)
-            parts = [f"sends {event.route}", about, f"with key #{event.key}" if event.key else ""]
+            parts = [
+                f"{'calls' if isinstance(event, ToolCall) else 'sends'} {event.route}",
+                about,
+                f"with key #{event.key}" if event.key else "",
+            ]
             return " ".join(part for part in parts if part)
         case Commit():
             return f"commits {event.id}"
-        case HttpReply():
+        case Reply():
             request = history.events[event.request - 1]
-            if isinstance(request, HttpRequest) and request.role == "lookup" and event.status == 200:
+            if isinstance(request, Outbound) and request.role == "lookup" and event.status == 200:
                 return f"answers 200, and lists {len(event.shows) or 'nothing'}"
+            if isinstance(request, ToolCall):
+                return "returns" if event.status < 300 else "returns an error"
             return f"answers {event.status}"
         case ModelRequest():
             return "asks the model"
@@ -115,7 +126,9 @@ def describe_schedule(schedule: Schedule) -> str:
 def _describe_fault(fault: Fault) -> str:
     if fault.event == "worker.exit":
         return "redelivery after finishing"
-    target = fault.effect or fault.route or ("model call" if fault.event == "model.request" else "request")
+    target = (
+        fault.effect or fault.route or fault.tool or ("model call" if fault.event == "model.request" else "request")
+    )
     kind = str(fault.status) if fault.status else fault.kind.replace("_", " ")
-    when = "of" if fault.kind == "late_commit" else fault.phase or "before"
+    when = "of" if fault.kind in ("late_commit", "stream_cut") else fault.phase or "before"
     return f"{kind} {when} {describe_identity(target, fault.identity or {})} #{fault.ordinal}"

@@ -45,13 +45,13 @@ class Terminal:
             self._remark(remark)
         if len(remarks) > MAX_REMARKS:
             self.line(f"{len(remarks) - MAX_REMARKS} more such remarks are in report.json.\n")
-        self.show_agent_output(report)
+        self.show_agent_output(report.agent_output)
         for note in report.notes:
             self._paragraph("Note: ", note, indent="")
         self._summary(report)
 
-    def show_agent_output(self, report: Report) -> None:
-        if lines := report.agent_output.strip().splitlines()[-12:]:
+    def show_agent_output(self, output: str) -> None:
+        if lines := output.strip().splitlines()[-12:]:
             self.line(("The agent's last output:", "bold"))
             self.line("".join(f"  | {line[:300]}\n" for line in lines))
 

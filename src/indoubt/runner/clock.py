@@ -41,8 +41,11 @@ class RunClock:
     def remove_sleeper(self, bell: str) -> None:
         self._deadlines.pop(bell, None)
 
-    def forget_sleepers(self) -> None:
-        self._deadlines.clear()
+    def forget_dead_sleepers(self) -> None:
+        """A bell's name starts with its process's id."""
+        self._deadlines = {
+            bell: due for bell, due in self._deadlines.items() if os.path.exists(f"/proc/{bell.partition('.')[0]}")
+        }
 
     def first_waking(self) -> float | None:
         return min(self._deadlines.values(), default=None)

@@ -4,6 +4,7 @@ import os
 import site
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import indoubt.probe
 from indoubt.contract.model import Contract
@@ -37,7 +38,7 @@ def base_variables(contract: Contract, home: Path, temporary: Path) -> dict[str,
         "TMPDIR": str(temporary),
         "PYTHONUSERBASE": site.getuserbase(),  # or the new HOME would hide `pip install --user`
         "PYTHONUNBUFFERED": "1",  # a claim is judged as of when it is printed
-        "OPENAI_API_KEY": "indoubt-stand-in",
+        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "indoubt-stand-in"),
     }
     variables |= contract.agent.env
     own = contract.agent.env.get("PYTHONPATH")
@@ -57,5 +58,12 @@ def address_variables(
         **proxies,
         **{name.lower(): value for name, value in proxies.items()},
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{model_url}/v1"),
-        **{service.env: urls[name] for name, service in contract.services.items()},
+        **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), model_url),
+        **{service.env: urls[name] for name, service in contract.services.items() if service.env},
+        **{mcp.env: urls[name] + urlsplit(mcp.url or "").path for name, mcp in contract.mcp.items() if mcp.env},
     }
+
+
+def trust_variables(authority: Path) -> dict[str, str]:
+    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE")
+    return dict.fromkeys(names, str(authority))

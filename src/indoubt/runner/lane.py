@@ -7,6 +7,7 @@ import ipaddress
 import json
 import mmap
 import os
+import shlex
 import shutil
 import socket
 import stat
@@ -15,16 +16,18 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from indoubt.contract.model import Contract
+from indoubt.probe import relay
 from indoubt.probe.channel import Channel
+from indoubt.probe.detours import HOSTS_ADDRESS
 from indoubt.probe.link import SETTINGS_VARIABLE
-from indoubt.runner.environment import address_variables, base_variables
-from indoubt.runner.program import CannotStartError, Program
+from indoubt.runner.environment import address_variables, base_variables, trust_variables
+from indoubt.runner.program import CannotStartError
 from indoubt.runner.savepoint import Files, read_files, write_files
+from indoubt.runner.setup import Setup
 
 FORKED_HASH_SEED = "0"
 
@@ -33,37 +36,12 @@ Chore = tuple[str | int, ...]  # an import, or other work that a fork server can
 _START_KEEPER = "import _indoubt_probe.keeper as keeper; keeper.main()"
 _KEEPER_PATIENCE_SECONDS = 120
 _KEEPER_EXIT_SECONDS = 2
+_LINES = ("calls", "relays")
 _EMPTIED = ("home", "tmp", "bells")
 
 
 class NoNamespaceError(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Setup:
-    contract: Contract
-    program: Program
-    scratch: Path
-    cold: bool = False
-    isolate: bool = True
-    unguarded: bool = False
-    keep_payloads: bool = False
-
-    @property
-    def can_fork(self) -> bool:
-        return self.program.entry is not None and not self.cold
-
-
-def make_scratch() -> Path:
-    """In memory if there is room, where an agent's fsync costs nothing. A kill loses no more there than on disk."""
-    with suppress(OSError):
-        memory = os.statvfs("/dev/shm")
-        if memory.f_bavail * memory.f_frsize > 2**30 and not memory.f_flag & os.ST_NOEXEC:
-            return Path(tempfile.mkdtemp(prefix="indoubt-", dir="/dev/shm")).resolve()
-    # A socket's path must be short.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/tmp"
-    return Path(tempfile.mkdtemp(prefix="indoubt-", dir=parent)).resolve()
 
 
 class Lane:
@@ -88,6 +66,9 @@ class Lane:
         self.link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.link.bind(str(self.folder / "link"))
         self.link.setblocking(False)
+        self.calls, self.relays = (
+            socket.create_server(str(self.folder / name), family=socket.AF_UNIX) for name in _LINES
+        )
         with open(self.folder / "clock", "w+b") as file:
             file.truncate(8)
             self.clock_offset = mmap.mmap(file.fileno(), 8)
@@ -170,7 +151,7 @@ class Lane:
                 self._process.kill()
                 self._process.wait()
         self.clock_offset.close()
-        for line in (self.channel.line, self.link, *self._sockets):
+        for line in (self.channel.line, self.link, self.calls, self.relays, *self._sockets):
             line.close()
 
     def _keep_present_files(self) -> None:
@@ -203,22 +184,27 @@ class Lane:
                 start_new_session=True,  # Ctrl-C is for the tester alone, and the keeper cleans up after it
             )
         forwards = [(self._hosts[host], port) for host, port in self._forward_targets()]
+        own_listeners = [("127.0.0.1", 0)] * (len(self._served_names()) + 2)
+        host_names = {host.partition(":")[0]: HOSTS_ADDRESS for host in contract.hosts}
         self.tell(
             {
                 "private": str(self.folder),
                 "home": str(self.home),
                 "project": str(contract.folder),
                 "isolate": setup.isolate,
-                "hosts": self._hosts,
+                "hosts": self._hosts | host_names,
                 "socket_files": [target for target in contract.network.allow if target[0] == "/"],
-                "listeners": [*forwards, *[("127.0.0.1", 0)] * (len(contract.services) + 2)],
+                "listeners": [*forwards, *own_listeners, *self._host_listeners()],
             }
         )
         self._take_sockets(*self.hear())
         urls = {name: _url(listener) for name, listener in self.services.items()}
         # Python in a namespace is held twice over already, and proxy variables change how its clients connect.
-        proxy = None if setup.isolate and setup.program.is_python else _url(self.proxy)
-        variables |= address_variables(contract, urls, _url(self.model), proxy, self._hosts)
+        proxy = None if setup.isolate and (setup.program.is_python or setup.draft) else _url(self.proxy)
+        variables |= address_variables(contract, urls, _url(self.model), proxy, self._hosts | host_names)
+        variables |= trust_variables(setup.authority.file) if setup.authority else {}
+        if self._stdio_servers() and not setup.program.is_python:
+            variables["PATH"] = f"{self._write_shims()}{os.pathsep}{variables.get('PATH', os.defpath)}"
         variables[SETTINGS_VARIABLE] = json.dumps(self._probe_settings())
         self.tell({"environment": variables, "forks": setup.can_fork})
 
@@ -231,12 +217,48 @@ class Lane:
         if self.setup.isolate:
             self.resolver, self.refusals = next(sockets), next(sockets)
         self.forwards = {target: next(sockets) for target in self._forward_targets()}
-        self.services = {name: next(sockets) for name in self.setup.contract.services}
-        self.model, self.proxy = sockets
+        self.services = {name: next(sockets) for name in self._served_names()}
+        self.model, self.proxy, *self.host_listeners = sockets
+
+    def _served_names(self) -> list[str]:
+        contract = self.setup.contract
+        return [*contract.services, *(name for name, server in contract.mcp.items() if server.url)]
+
+    def _host_listeners(self) -> list[tuple[str, int]]:
+        if self.setup.authority is None:
+            return []
+        ports = {80, 443} | {int(host.partition(":")[2] or 443) for host in self.setup.contract.hosts}
+        return [(HOSTS_ADDRESS, port) for port in sorted(ports)] if self.setup.isolate else [("127.0.0.1", 0)]
+
+    def _stdio_servers(self) -> dict[str, str]:
+        """Each is known by the last word of its command, since the agent may spell the rest differently."""
+        servers = self.setup.contract.mcp.items()
+        return {name: os.path.basename(server.command[-1]) for name, server in servers if server.url is None}
+
+    def _relay_command(self) -> list[str]:
+        return [sys.executable, "-I", "-S", relay.__file__, str(self.folder / "relays")]
+
+    def _write_shims(self) -> Path:
+        """For an agent without the probe: its server's program, found first on PATH."""
+        folder = self.setup.scratch / f"shims-{self.folder.name}"
+        folder.mkdir()
+        cases: dict[str, str] = {}
+        for name, last in self._stdio_servers().items():
+            program = os.path.basename(self.setup.contract.mcp[name].command[0])
+            case = f'case "$0 $*" in *{shlex.quote(last)}*) exec {shlex.join([*self._relay_command(), name])};; esac\n'
+            cases[program] = cases.get(program, "") + case
+        for program, lines in cases.items():
+            (folder / program).write_text(f'#!/bin/sh\n{lines}PATH="${{PATH#*:}}" exec {shlex.quote(program)} "$@"\n')
+            (folder / program).chmod(0o755)
+        return folder
 
     def _probe_settings(self) -> dict[str, Any]:
         setup = self.setup
-        stand_ins = [*self.services.values(), self.model, self.proxy]
+        contract = setup.contract
+        stand_ins = [*self.services.values(), self.model, self.proxy, *self.host_listeners]
+        programs = [setup.program, *(setup.resolve(server.command) for server in contract.mcp.values())]
+        fixed_urls = {name: server.url for name, server in contract.mcp.items() if server.url and not server.env}
+        functions = [effect for effect in contract.effects.values() if effect.function]
         return {
             "link": str(self.folder / "link"),
             "clock": None if setup.cold else str(self.folder / "clock"),
@@ -245,7 +267,16 @@ class Lane:
             "isolated": setup.isolate,
             "unguarded": setup.unguarded,
             "allowed": [*setup.contract.network.allow, *(_url(own).removeprefix("http://") for own in stand_ins)],
-            "entry_package": setup.program.entry_package,
+            "entry_packages": [program.entry_package for program in programs],
+            "authority": setup.authority and str(setup.authority.file),
+            "hosts": [host.partition(":")[0] for host in contract.hosts],
+            "hosts_port": _port(self.host_listeners[0]) if self.host_listeners and not setup.isolate else None,
+            "local_ports": {urlsplit(url).port or 80: _port(self.services[name]) for name, url in fixed_urls.items()},
+            "stdio_servers": self._stdio_servers(),
+            "relay": self._relay_command(),
+            "discovers": setup.draft is not None,
+            "functions": [path for effect in functions for path in (effect.function, effect.lookup) if path],
+            "calls": str(self.folder / "calls"),
         }
 
 
@@ -269,4 +300,8 @@ def _inner_address(host: str, number: int) -> str:
 
 
 def _url(listener: socket.socket) -> str:
-    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+    return f"http://127.0.0.1:{_port(listener)}"
+
+
+def _port(listener: socket.socket) -> int:
+    return int(listener.getsockname()[1])

@@ -16,6 +16,7 @@ class Notes:
         self, link: socket.socket, clock: RunClock, gate: Gate, project: Path, on_chore: Callable[[Chore], None]
     ) -> None:
         self.sites: dict[int, str] = {}  # by the client's port
+        self.listening_port: int | None = None
         self.sources: set[str] = set()
         self.outside_writes: set[str] = set()
         self._link = link
@@ -35,8 +36,12 @@ class Notes:
                     self._clock.add_sleeper(os.path.basename(sender), deadline)
                 case ["woke"]:
                     self._clock.remove_sleeper(os.path.basename(sender))
-                case ["site", port, path, line]:
-                    self.sites[port] = f"{path.removeprefix(self._project)}:{line}"
+                case ["site", port, site]:
+                    self.sites[port] = site.removeprefix(self._project)
+                case ["listen", port]:
+                    self.listening_port = port
+                case ["no_function", path, names]:
+                    self._gate.miss_function(path, names)
                 case ["chore", *chore]:
                     self._on_chore(tuple(chore))
                 case ["source", path]:

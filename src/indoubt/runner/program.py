@@ -13,6 +13,7 @@ from typing import Any
 from indoubt.contract.model import Contract
 
 _PYTHON = re.compile(r"python(3(\.\d+)?t?)?")
+_LAUNCHERS = ("uvicorn", "hypercorn", "gunicorn", "fastapi", "flask", "celery", "rq", "dramatiq", "mcp", "fastmcp")
 _OPTIONS_WITH_VALUE = ("-W", "-X")
 _SAFE_OPTIONS = re.compile(r"-[bBdOPqsu]+|-[WX].+")
 
@@ -31,6 +32,16 @@ class Program:
     @property
     def entry_package(self) -> str | None:
         """The user's package, even if it is installed among the libraries."""
+        package = self._started_package()
+        return None if package in _LAUNCHERS else package
+
+    def shares_interpreter(self, other: "Program") -> bool:
+        """python and python3 in one folder are the same, and one binary in two virtual environments is not."""
+        return bool(self.interpreter and other.interpreter) and all(
+            view(self.interpreter[0]) == view(other.interpreter[0]) for view in (os.path.dirname, os.path.realpath)
+        )
+
+    def _started_package(self) -> str | None:
         if self.entry is None or self.entry["kind"] == "-c":
             return None
         if self.entry["kind"] == "-m":
@@ -39,9 +50,11 @@ class Program:
         return launcher[1] if launcher and not self.entry["target"].endswith(".py") else None
 
 
-def resolve_program(contract: Contract, recorded: str | None = None) -> Program:
-    """`recorded` is what the command's first word resolved to when a schedule was saved."""
-    first, *rest = contract.agent.command
+def resolve_program(contract: Contract, words: list[str], recorded: str | None = None) -> Program:
+    """`recorded` is what the agent's first word resolved to when a schedule was saved."""
+    first, *rest = words
+    if recorded and words is not contract.agent.command:
+        recorded = None if "/" in first else str(Path(recorded).with_name(first))
     path = recorded if recorded and os.access(recorded, os.X_OK) else _find(first, contract)
     arguments = [
         # After -m or -c comes a module or code, even if a folder has the same name.

@@ -1,26 +1,54 @@
-"""What passes between a stand-in and the world that puts faults around it."""
+"""What passes between a stand-in and the wire that puts faults around it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from indoubt.history.events import HttpReply, HttpRequest, ModelReply, ModelRequest
-from indoubt.world.http import Response
+from indoubt.history.events import HttpReply, HttpRequest, ModelReply, ModelRequest, ToolCall, ToolReply
+from indoubt.history.schedule import Fault
 
 
 @dataclass
 class Answer:
-    response: Response
-    event: HttpReply | ModelReply  # recorded only if the response is really sent
+    response: Any  # in whatever form the caller takes
+    event: HttpReply | ToolReply | ModelReply  # recorded only if the response is really sent
+
+
+Done = Callable[[Answer], None]
 
 
 @dataclass
 class Call:
     """A request that has been recorded and not yet acted on."""
 
-    event: HttpRequest | ModelRequest
-    perform: Callable[[], Answer]
-    commits: bool = False
+    event: HttpRequest | ToolCall | ModelRequest
+    perform: Callable[[Done], None]  # a stand-in answers at once, and a real server when it is ready
     settle: float | None = None
+
+    @classmethod
+    def at_once(cls, event: HttpRequest | ToolCall | ModelRequest, answer: Callable[[], Answer]) -> "Call":
+        return cls(event, lambda done: done(answer()))
+
+    @property
+    def commits(self) -> bool:
+        return not isinstance(self.event, ModelRequest) and self.event.role not in ("lookup", "read")
+
+
+class Caller(Protocol):
+    """The agent's end of one call."""
+
+    def deliver(self, response: Any) -> None: ...
+
+    def refuse(self, fault: Fault) -> int:
+        """Send an injected error, and return its status."""
+
+    def sever(self, fault: Fault | None) -> None:
+        """Break the connection."""
+
+    def withhold(self, on_hangup: Callable[[], None]) -> None: ...
+
+    def reject(self) -> None:
+        """The stand-in cannot serve this."""
 
 
 @dataclass
@@ -29,6 +57,7 @@ class Lessons:
 
     volatile_fields: dict[str, frozenset[str]] = field(default_factory=dict)
     good_results: dict[str, set[str]] | None = None
+    relays: frozenset[str] = frozenset()
 
 
 @dataclass

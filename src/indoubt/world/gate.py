@@ -12,15 +12,18 @@ from urllib.parse import urlsplit
 
 from indoubt.contract.model import Contract
 from indoubt.history.events import Blocked, Unserved
+from indoubt.history.inputs import suggest
 from indoubt.world.http import Connection, Request, Response
 from indoubt.world.journal import Journal
 
 _ALWAYS_IGNORED = ("/dev/log",)
+_TYPE_A, _ANSWERED, _NO_SUCH_NAME = b"\0\1", 0x8180, 0x8183
 
 
 class Gate:
     def __init__(self, contract: Contract, journal: Journal) -> None:
         self._ignored = [*_ALWAYS_IGNORED, *(pattern.lower() for pattern in contract.network.ignore)]
+        self._own_ports = contract.own_ports
         self._journal = journal
         self._reported: set[str] = set()
 
@@ -37,29 +40,41 @@ class Gate:
         problem = f"the guard blocked a write to {path}, because a run may not change your files. Use a relative path"
         self._journal.record(Unserved(problem), "guard")
 
+    def miss_function(self, path: str, names: list[str]) -> None:
+        problem = (
+            f"the contract names the function {path}, which does not exist; {suggest(path.rpartition('.')[2], names)}"
+        )
+        self._journal.record(Unserved(problem), "guard")
+
     def refuse_proxied(self, connection: Connection, request: Request) -> None:
         """The proxy variables lead here, and nothing is passed on."""
         with suppress(ValueError):
             url = urlsplit(f"//{request.target}" if request.method == "CONNECT" else request.target)
             self.block(f"{url.hostname}:{url.port or 80}")
-        connection.respond(Response.error(403, "blocked by indoubt's guard", {"Connection": "close"}))
+        connection.deliver(Response.error(403, "blocked by indoubt's guard", {"Connection": "close"}))
 
-    def refuse_name(self, resolver: socket.socket) -> None:
-        """Answer a DNS query with "no such name"."""
+    def answer_name(self, resolver: socket.socket, address: str | None) -> None:
+        """Answer a DNS query with `address`, or else with "no such name"."""
         query, asker = resolver.recvfrom(512)
         labels, at = [], 12
         while at < len(query) and (length := query[at]):
             labels.append(query[at + 1 : at + 1 + length].decode("ascii", "replace"))
             at += 1 + length
         name = ".".join(labels).lower()
-        if not name.endswith(".arpa") and name not in ("localhost", socket.gethostname().lower()):
+        question, record = query[12 : at + 5], b""
+        if address is not None and question[-4:-2] == _TYPE_A:
+            record = b"\xc0\x0c" + question[-4:] + struct.pack("!IH", 0, 4) + socket.inet_aton(address)
+        elif address is None and not name.endswith(".arpa") and name not in ("localhost", socket.gethostname().lower()):
             self.block(name)
-        resolver.sendto(query[:2] + struct.pack("!5H", 0x8183, 1, 0, 0, 0) + query[12 : at + 5], asker)
+        flags = _NO_SUCH_NAME if address is None else _ANSWERED
+        resolver.sendto(query[:2] + struct.pack("!5H", flags, 1, bool(record), 0, 0) + question + record, asker)
 
     def note_refusal(self, refusals: socket.socket) -> None:
         """A refused connection is the guard's doing only if, outside the namespace, something would have answered."""
         packet = refusals.recv(64)
         (port,) = struct.unpack_from("!H", packet, 20)
+        if port in self._own_ports:  # a server of the run's that has yet to start
+            return
         tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
         if re.search(rf":{port:04X} 0+:0000 0A ", tables):
             self.block(f"{socket.inet_ntoa(packet[12:16])}:{port}")
@@ -70,12 +85,21 @@ class Gate:
             self._journal.record(Blocked(target, advice), "guard")
 
 
+def name_for_host(host: str) -> str | None:
+    """ "shop" for api.shop.test; None for an address or a bare name."""
+    found = re.search(r"([a-z0-9-]+)\.[a-z]+(:\d+)?$", host)
+    return found and found[1].replace("-", "_")
+
+
 def _advice(host: str, target: str) -> str:
-    name = re.sub(r"\W+", "_", host.split(".")[-2]) if re.search(r"\.[a-z]+$", host) else "other"
     allowed = target if host != target or target.startswith("/") else f"{target}:443"
-    return (
-        "To stand in for it, have the agent take its URL from a variable, and add:\n"
-        f'  [services.{name}]\n  env = "{name.upper()}_URL"\n'
+    if name := name_for_host(host):
+        fixed = json.dumps(re.sub(r":(443|80)$", "", target))
+        stand_in = f"To stand in for it, add:\n  [services.{name}]\n  host = {fixed}\n"
+    else:
+        stand_in = "To stand in for it, have the agent take its URL from a variable, and add:\n"
+        stand_in += '  [services.other]\n  env = "OTHER_URL"\n'
+    return stand_in + (
         "Or add one of these under [network]:\n"
         f"  ignore = [{json.dumps(host)}]  # it stays blocked, and that is harmless\n"
         f"  allow = [{json.dumps(allowed)}]  # every run really reaches it"

@@ -1,19 +1,22 @@
 """An HTTP/1.1 server whose connections can be cut or left hanging at will."""
 
 import socket
-import struct
-from collections.abc import Callable
+import ssl
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 import h11
 import msgspec
 
+from indoubt.history.schedule import ERROR_STATUSES, Fault
+from indoubt.world.pipes import MAX_MESSAGE_BYTES, MaybeTls, Pipe
 from indoubt.world.reactor import Reactor
 
-MAX_BODY_BYTES = 64 * 1024 * 1024
+_REASONS = {status.value: status.phrase for status in HTTPStatus}
 
 
 @dataclass
@@ -34,14 +37,28 @@ class Response:
     status: int
     body: bytes
     headers: dict[str, str] = field(default_factory=dict)
+    is_cut: bool = False
 
     @classmethod
     def json(cls, status: int, value: object, headers: dict[str, str] | None = None) -> "Response":
         return cls(status, msgspec.json.encode(value), {"Content-Type": "application/json", **(headers or {})})
 
     @classmethod
+    def events(cls, events: Iterable[tuple[str | None, object]]) -> "Response":
+        """Server-sent events, each a name and its JSON. Text is sent as it is."""
+        body = b"".join(
+            (b"event: %s\n" % name.encode() if name else b"")
+            + b"data: %s\n\n" % (data.encode() if isinstance(data, str) else msgspec.json.encode(data))
+            for name, data in events
+        )
+        return cls(200, body, {"Content-Type": "text/event-stream"})
+
+    def cut_in_half(self) -> "Response":
+        return replace(self, is_cut=True)
+
+    @classmethod
     def error(cls, status: int, message: str, headers: dict[str, str] | None = None) -> "Response":
-        return cls.json(status, {"error": {"message": message}}, headers)
+        return cls.json(status, {"error": {"type": "api_error", "message": message}}, headers)
 
 
 Handler = Callable[["Connection", Request], None]
@@ -49,12 +66,18 @@ Handler = Callable[["Connection", Request], None]
 
 class Server:
     def __init__(
-        self, reactor: Reactor, listener: socket.socket, handle: Handler, on_unreadable: Callable[[str], None]
+        self,
+        reactor: Reactor,
+        listener: socket.socket,
+        handle: Handler,
+        on_unreadable: Callable[[str], None],
+        tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:
         self.reactor = reactor
         self.handle = handle
         self.on_unreadable = on_unreadable
-        self.connections: set[Connection] = set()
+        self.tls = tls
+        self._connections: WeakSet[Connection] = WeakSet()
         self._listener = listener
         listener.setblocking(False)
         reactor.watch(listener.fileno(), self._accept)
@@ -64,81 +87,92 @@ class Server:
         with suppress(BlockingIOError):
             while True:
                 self._listener.accept()[0].close()
-        for connection in list(self.connections):
-            connection.close(reset=True)
+        for connection in list(self._connections):
+            connection.pipe.close(reset=True)
 
     def _accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
             line, address = self._listener.accept()
-            self.connections.add(Connection(self, line, address[1]))
+            self._connections.add(Connection(self, line, address[1]))
 
 
 class Connection:
+    """It is also the caller of its current request."""
+
     def __init__(self, server: Server, line: socket.socket, client_port: int) -> None:
-        self.on_hangup: Callable[[], None] | None = None
+        self.pipe = Pipe.over(server.reactor, line, self._receive)
+        self._on_hangup: Callable[[], None] = lambda: None
         self._server = server
-        self._line = line
         self._client_port = client_port
+        self._tls = MaybeTls(server.tls)
         self._parser = h11.Connection(h11.SERVER)
         self._head: h11.Request | None = None
         self._body = bytearray()
-        self._unsent = memoryview(b"")
-        line.setblocking(False)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server.reactor.watch(line.fileno(), self._receive)
+        self._unsent = b""
 
-    def respond(self, response: Response) -> None:
-        headers = [*response.headers.items(), ("Content-Length", str(len(response.body)))]
-        reason = HTTPStatus(response.status).phrase if response.status in set(HTTPStatus) else ""
-        is_head = self._head is not None and self._head.method == b"HEAD"
-        parts = [
-            h11.Response(status_code=response.status, headers=headers, reason=reason),
-            h11.Data(b"" if is_head else response.body),
-            h11.EndOfMessage(),
-        ]
-        self._unsent = memoryview(b"".join(self._parser.send(part) or b"" for part in parts))
-        self._send()
+    def deliver(self, response: Response) -> None:
+        has_body = response.status not in (204, 304) and not (self._head and self._head.method == b"HEAD")
+        body = response.body if has_body else b""
+        # A stream has no length, so only its missing last chunk shows that it was cut.
+        length = [] if response.is_cut else [("Content-Length", str(len(body)))]
+        headers = [*response.headers.items(), *length]
+        self._send(h11.Response(status_code=response.status, headers=headers, reason=_REASONS.get(response.status, "")))
+        self._send(h11.Data(body[: len(body) // 2] if response.is_cut else body))
+        if not response.is_cut:
+            self._send(h11.EndOfMessage())
+        goes_on = self._parser.our_state is h11.DONE and self._parser.their_state is h11.DONE
+        self._flush(then_close=not goes_on)
+        if goes_on:
+            self._parser.start_next_cycle()
 
-    def close(self, *, reset: bool = False) -> None:
-        if self._line.fileno() < 0:
+    def refuse(self, fault: Fault) -> int:
+        status = fault.status or ERROR_STATUSES[fault.phase or "before"][0]
+        headers = {"Retry-After": "1"} if status in ERROR_STATUSES["before"] else {}
+        self.deliver(Response.error(status, "the service could not handle the request", headers))
+        return status
+
+    def sever(self, fault: Fault | None = None) -> None:
+        self.pipe.close(reset=True)
+
+    def withhold(self, on_hangup: Callable[[], None]) -> None:
+        self._on_hangup = on_hangup
+
+    def reject(self) -> None:
+        self.deliver(Response.error(400, "indoubt's stand-in cannot serve this request"))
+
+    def _send(self, event: h11.Event) -> None:
+        self._unsent += self._parser.send(event) or b""
+
+    def _flush(self, *, then_close: bool = False) -> None:
+        data, self._unsent = self._unsent, b""
+        self.pipe.send(self._tls.encode(data), then_close=then_close)
+
+    def _receive(self, data: bytes) -> None:
+        if not data:
+            self._on_hangup()
             return
-        self._server.reactor.forget(self._line.fileno())
-        self._server.connections.discard(self)
-        if reset:
-            self._line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self._line.close()
-
-    def _receive(self) -> None:
         try:
-            data = self._line.recv(1 << 18)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if data:
-            self._parser.receive_data(data)
+            if plain := self._tls.decode(data):
+                self._parser.receive_data(plain)
+            self._flush()
             self._parse()
-            return
-        self.close()
-        if self.on_hangup is not None:
-            self.on_hangup()
+        except ssl.SSLError as error:
+            self._give_up(f"a TLS handshake that failed ({error.reason}); it must trust the CA in SSL_CERT_FILE")
+        except h11.RemoteProtocolError:
+            self._give_up("something that is not HTTP/1.1")
 
     def _parse(self) -> None:
-        while self._line.fileno() >= 0:
-            try:
-                event = self._parser.next_event()
-            except h11.RemoteProtocolError:
-                self._refuse("something that is not HTTP/1.1")
-                return
+        while not self.pipe.is_closed:
+            event = self._parser.next_event()
             if isinstance(event, h11.Request):
                 self._head, self._body = event, bytearray()
                 if self._parser.they_are_waiting_for_100_continue:
-                    with suppress(OSError):
-                        self._line.send(self._parser.send(h11.InformationalResponse(status_code=100, headers=[])))
+                    self._send(h11.InformationalResponse(status_code=100, headers=[]))
+                    self._flush()
             elif isinstance(event, h11.Data):
                 self._body += event.data
-                if len(self._body) > MAX_BODY_BYTES:
-                    self._refuse(f"a body over the limit of {MAX_BODY_BYTES // 2**20} MiB")
+                if len(self._body) > MAX_MESSAGE_BYTES:
+                    self._give_up(f"a body over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB")
             elif isinstance(event, h11.EndOfMessage) and self._head is not None:
                 headers = {name.decode(): value.decode("latin-1") for name, value in self._head.headers}
                 method, target = self._head.method.decode(), self._head.target.decode(errors="replace")
@@ -146,25 +180,6 @@ class Connection:
             else:
                 return
 
-    def _refuse(self, what: str) -> None:
+    def _give_up(self, what: str) -> None:
         self._server.on_unreadable(what)
-        self.close(reset=True)
-
-    def _send(self) -> None:
-        try:
-            self._unsent = self._unsent[self._line.send(self._unsent) :]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.close()
-            return
-        if self._unsent:
-            self._server.reactor.watch(self._line.fileno(), self._resume_sending, writable=True)
-        elif self._parser.our_state is h11.DONE and self._parser.their_state is h11.DONE:
-            self._parser.start_next_cycle()
-        else:
-            self.close()
-
-    def _resume_sending(self) -> None:
-        self._server.reactor.watch(self._line.fileno(), self._receive)
-        self._send()
+        self.sever()

@@ -11,15 +11,16 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from indoubt.history.schedule import as_text
+from indoubt.world.call import UnservedError
 from indoubt.world.http import Request
 
 MAX_NESTING = 100
 
+MISSING = object()
+
+_PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
+
 Payload = dict[str, Any]
-
-
-class UnreadablePayloadError(Exception):
-    pass
 
 
 def read_payload(request: Request) -> Payload:
@@ -32,6 +33,11 @@ def digest(value: object) -> str:
 
 def field_text(payload: Payload, name: str) -> str | None:
     """The field with this name or dotted path, or None if there is none."""
+    value = field_value(payload, name)
+    return None if value is MISSING else as_text(value)
+
+
+def field_value(payload: Payload, name: str) -> Any:
     value: Any = payload
     for part in [name] if name in payload else name.split("."):
         if isinstance(value, dict) and part in value:
@@ -39,13 +45,27 @@ def field_text(payload: Payload, name: str) -> str | None:
         elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
             value = value[int(part)]
         else:
-            return None
-    return as_text(value)
+            return MISSING
+    return value
+
+
+def fill(template: Any, fields: Payload) -> Any:
+    """A text that is just "{name}" becomes that field, whatever its type. Inside other text it is spelt out."""
+    if isinstance(template, dict):
+        return {name: fill(inner, fields) for name, inner in template.items()}
+    if isinstance(template, list):
+        return [fill(inner, fields) for inner in template]
+    if not isinstance(template, str):
+        return template
+    if whole := _PLACEHOLDER.fullmatch(template):
+        value = field_value(fields, whole[1])
+        return None if value is MISSING else value
+    return _PLACEHOLDER.sub(lambda found: field_text(fields, found[1]) or "", template)
 
 
 def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
     if depth > MAX_NESTING:
-        raise UnreadablePayloadError(f"a payload nested deeper than the limit of {MAX_NESTING}")
+        raise UnservedError(f"the agent sent a payload nested deeper than the limit of {MAX_NESTING}")
     if isinstance(value, dict | list) and value:
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(inner, f"{path}.{name}" if path else str(name), depth + 1)
@@ -62,10 +82,10 @@ def _read_body(request: Request) -> Payload:
         try:
             value = msgspec.json.decode(request.body)
         except RecursionError:
-            raise UnreadablePayloadError(f"a payload nested deeper than the limit of {MAX_NESTING}") from None
+            raise UnservedError(f"the agent sent a payload nested deeper than the limit of {MAX_NESTING}") from None
         except ValueError:
             if "json" in kind:
-                raise UnreadablePayloadError("a body that is labelled as JSON and is not") from None
+                raise UnservedError("the agent sent a body that is labelled as JSON and is not") from None
         else:
             return value if isinstance(value, dict) else {"body": value}
     if kind.lower().startswith("multipart/"):

@@ -2,11 +2,17 @@
 
 import selectors
 from collections.abc import Callable
+from typing import Protocol
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Reactor:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self.pipes: set[Closable] = set()  # closed with the reactor, if they are still open then
 
     def watch(self, descriptor: int, callback: Callable[[], None], *, writable: bool = False) -> None:
         self.forget(descriptor)
@@ -26,4 +32,6 @@ class Reactor:
         return bool(ready)
 
     def close(self) -> None:
+        for pipe in list(self.pipes):
+            pipe.close()
         self._selector.close()

@@ -1,6 +1,6 @@
 """What a service has committed, and the lookups over it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from indoubt.history.events import Identity
 from indoubt.history.inputs import suggest
@@ -19,13 +19,23 @@ class Record:
     payload: Payload
     digest: str
     key: str | None
+    changes: list["Record"] = field(default_factory=list)  # later updates and deletes of it
+    deletes: bool = False
 
     def shown(self) -> Payload:
-        return self.payload | {"id": self.id}
+        return {name: value for each in (self, *self.changes) for name, value in each.payload.items()} | {"id": self.id}
+
+    @property
+    def is_deleted(self) -> bool:
+        return any(change.deletes for change in self.changes)
 
     def values_of(self, name: str) -> set[str]:
         own = {"id": self.id, **dict.fromkeys(_KEY_NAMES, self.key)}.get(name)
-        return {value for value in (field_text(self.payload, name), own) if value is not None}
+        return {
+            value
+            for value in (field_text(self.payload, name), field_text(self.shown(), name), own)
+            if value is not None
+        }
 
 
 class Records:
@@ -34,9 +44,17 @@ class Records:
         self.by_key: dict[tuple[str, str | None], Record] = {}
         self._copies: dict[str, int] = {}
 
-    def add(self, label: str, effect: str, identity: Identity, payload: Payload, key: str | None) -> Record:
+    def add(
+        self,
+        label: str,
+        effect: str,
+        identity: Identity,
+        payload: Payload,
+        key: str | None,
+        given_id: str | None = None,
+    ) -> Record:
         # From the identity, so that neither a race nor a fault changes the id that a later payload quotes.
-        stem = f"{label}_{digest([effect, identity])[:10]}"
+        stem = given_id or f"{label}_{digest([effect, identity])[:10]}"
         copy = self._copies[stem] = self._copies.get(stem, 0) + 1
         record = Record(stem if copy == 1 else f"{stem}_{copy}", effect, identity, payload, digest(payload), key)
         self.by_id[record.id] = record
@@ -47,6 +65,7 @@ class Records:
     def find(self, effects: list[str], query: Payload, route: str) -> list[Record]:
         records = [record for record in self.by_id.values() if record.effect in effects]
         found = records
+        query = {name: value for name, value in query.items() if value is not None}
         for name in query:
             if any(record.values_of(name) for record in records):
                 wanted = query[name] if isinstance(query[name], list) else [query[name]]

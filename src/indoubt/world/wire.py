@@ -1,55 +1,63 @@
-"""Puts the schedule's faults between each request and its stand-in."""
+"""Puts the schedule's faults between each call and whatever serves it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
 
-from indoubt.history.events import Hangup, HttpReply, Unserved
-from indoubt.history.schedule import ERROR_STATUSES, Fault
-from indoubt.world.call import Answer, Call, UnservedError
-from indoubt.world.http import Connection, Request, Response
+from indoubt.history.events import Hangup, HttpReply, ToolCall, ToolReply, Unserved
+from indoubt.history.schedule import Fault
+from indoubt.world.call import Answer, Call, Caller, Done, UnservedError
 from indoubt.world.injector import Injector
 from indoubt.world.journal import Journal
-from indoubt.world.payload import UnreadablePayloadError
-
-
-class StandIn(Protocol):
-    def open(self, request: Request, site: str | None) -> Call: ...
 
 
 @dataclass
 class Withheld:
-    """A request that will get no reply."""
+    """A call that will get no reply."""
 
-    connection: Connection
+    caller: Caller
     since: float
 
 
 class Wire:
-    def __init__(self, journal: Journal, injector: Injector, crash: Callable[[], None]) -> None:
+    def __init__(self, journal: Journal, injector: Injector, listen: Callable[[], bool], crash: Callable[[], None]):
+        """`listen` takes in what the worker has said so far, and tells whether it is still alive."""
         self.withheld: dict[int, Withheld] = {}
+        self.under_way: set[int] = set()  # calls that a real server has yet to answer
         self._journal = journal
         self._injector = injector
+        self._listen = listen
         self._crash = crash
         self._late: list[Call] = []
 
-    def serve(self, actor: str, stand_in: StandIn, connection: Connection, request: Request, site: str | None) -> None:
+    def serve(self, actor: str, caller: Caller, open_call: Callable[[], Call]) -> None:
+        # What the worker said before it made the call goes on record before the call does.
+        if not self._listen():
+            caller.sever(None)
+            return
         self.land_settled()
-        try:
-            call = stand_in.open(request, site)
-            if fault := self._injector.fault_at(call.event, commits=call.commits):
-                self._strike(actor, fault, call, connection)
+        with self.serving(actor, caller):
+            call = open_call()
+            fault = self._injector.fault_at(call.event, commits=call.commits)
+            if fault is None:
+                self._perform(call, lambda answer: self._deliver(actor, answer, caller))
+            elif fault.kind == "stream_cut" or (fault.phase == "after" and fault.kind != "late_commit"):
+                self._perform(call, lambda answer: self._strike(actor, fault, call, caller, answer))
             else:
-                self._deliver(actor, self._perform(call), connection)
-        except UnreadablePayloadError as error:
-            self.report_unreadable(actor, str(error))
-            connection.respond(Response.error(400, str(error)))
-        except UnservedError as error:
-            self._journal.record(Unserved(str(error)), actor)
-            connection.respond(Response.error(400, "indoubt's stand-in cannot serve this request"))
+                self._strike(actor, fault, call, caller, None)
 
-    def report_unreadable(self, actor: str, what: str) -> None:
-        self._journal.record(Unserved(f"the agent sent {actor} {what}"), actor)
+    @contextmanager
+    def serving(self, actor: str, caller: Caller | None = None) -> Iterator[None]:
+        try:
+            yield
+        except UnservedError as error:
+            self.report_unserved(actor, str(error))
+            if caller is not None:
+                caller.reject()
+
+    def report_unserved(self, actor: str, problem: str) -> None:
+        self.under_way.clear()
+        self._journal.record(Unserved(problem), actor)
 
     def has_late_writes(self) -> bool:
         return bool(self._late)
@@ -66,48 +74,50 @@ class Wire:
 
     def cut_off(self, seq: int) -> None:
         """Give up on a client that would otherwise keep us waiting in real time."""
-        self.withheld.pop(seq).connection.close(reset=True)
+        self.withheld.pop(seq).caller.sever(None)
         self._journal.record(Hangup(seq, "time_limit"), "runner")
 
     def _land(self, is_due: Callable[[Call], bool]) -> None:
         for call in [call for call in self._late if is_due(call)]:
             self._late.remove(call)
-            call.perform()
+            with self.serving("runner"):
+                call.perform(lambda _: None)
 
-    def _perform(self, call: Call) -> Answer:
-        answer = call.perform()
-        if call.commits:
-            self.land_all()
-        return answer
+    def _perform(self, call: Call, then: Done) -> None:
+        def done(answer: Answer) -> None:
+            self.under_way.discard(call.event.seq)
+            if call.commits:
+                self.land_all()
+            if self._listen() and self._journal.worker == call.event.actor:
+                then(answer)
 
-    def _deliver(self, actor: str, answer: Answer, connection: Connection) -> None:
+        self.under_way.add(call.event.seq)
+        call.perform(done)
+
+    def _deliver(self, actor: str, answer: Answer, caller: Caller) -> None:
         self._journal.record(answer.event, actor)
-        connection.respond(answer.response)
+        caller.deliver(answer.response)
 
-    def _strike(self, actor: str, fault: Fault, call: Call, connection: Connection) -> None:
-        if fault.phase == "after" and fault.kind != "late_commit":
-            self._perform(call)
+    def _strike(self, actor: str, fault: Fault, call: Call, caller: Caller, answer: Answer | None) -> None:
         self._injector.fire(call.event)
         match fault.kind:
             case "crash":
                 self._crash()
-            case "reset":
-                connection.close(reset=True)
+            case "reset" | "server_crash":
+                caller.sever(fault)
+            case "stream_cut" if answer is not None:
+                caller.deliver(answer.response.cut_in_half())
             case "error":
-                status = fault.status or ERROR_STATUSES[fault.phase or "before"][0]
-                headers = {"Retry-After": "1"} if status in ERROR_STATUSES["before"] else {}
-                response = Response.error(status, "the service could not handle the request", headers)
-                self._deliver(actor, Answer(response, HttpReply(call.event.seq, status)), connection)
-            case "late_commit":
-                self._late.append(call)
-                self._withhold(call.event.seq, connection)
-            case "timeout":
-                self._withhold(call.event.seq, connection)
+                reply = ToolReply if isinstance(call.event, ToolCall) else HttpReply
+                self._journal.record(reply(call.event.seq, caller.refuse(fault)), actor)
+            case "late_commit" | "timeout":
+                self._late += [call] * (fault.kind == "late_commit")
+                self._withhold(call.event.seq, caller)
 
-    def _withhold(self, seq: int, connection: Connection) -> None:
+    def _withhold(self, seq: int, caller: Caller) -> None:
         def hang_up() -> None:
             if self.withheld.pop(seq, None):
                 self._journal.record(Hangup(seq, "client"))
 
-        self.withheld[seq] = Withheld(connection, self._journal.now())
-        connection.on_hangup = hang_up
+        self.withheld[seq] = Withheld(caller, self._journal.now())
+        caller.withhold(hang_up)

@@ -3,23 +3,32 @@
 import re
 import zlib
 from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
 
 from indoubt.contract.model import Model, Step
 from indoubt.history.inputs import suggest
 from indoubt.world.call import Lessons, UnservedError
-from indoubt.world.model.conversation import Conversation, Move, Said, ToolCall, ToolResult
+from indoubt.world.model.conversation import Conversation, Move, Said, ToolResult, ToolUse, to_json
 from indoubt.world.model.results import failure_signs
 
 GIVING_UP = "I could not confirm that the work was done."
 
-_CALL_ID = re.compile(r"call_s(\d+)n\d+")
+_CALL_ID = re.compile(r"call_s(\d+)p(\d+)n\d+")
+
+
+@dataclass
+class _Place:
+    step: int
+    done: set[int] = field(default_factory=set)  # which of the step's parallel calls have succeeded
+    failures: dict[int, int] = field(default_factory=dict)  # of each, since the user last spoke
 
 
 class Script:
     def __init__(self, model: Model, seed: str, lessons: Lessons) -> None:
         self.results_seen: dict[str, set[str]] = defaultdict(set)
         self._model = model
-        self._steps: list[Step] = model.script
+        self._steps = model.script
         self._good_results = lessons.good_results
         self._serial = zlib.crc32(seed.encode()) % 900 * 1000 + 100_000
         self._openings: dict[tuple[str, ...], int] = {}
@@ -27,41 +36,64 @@ class Script:
 
     def next_move(self, conversation: Conversation) -> Move:
         self._serial += 1
-        position, failures = self._find_place(conversation)
-        if failures > self._model.retries:
-            return Move(str(self._serial), GIVING_UP, gives_up=True)
+        place = self._find_place(conversation)
+        position, serial = place.step, str(self._serial)
+        if any(count > self._model.retries for count in place.failures.values()):
+            output = self._model.give_up_output
+            move = Move(serial, GIVING_UP) if output is None else self._output(conversation, position, output)
+            move.gives_up = True
+            return move
         step = self._steps[position] if position < len(self._steps) else Step(say="Done.")
-        if step.tool is None:
+        if not step.calls:
             self._next_opening = (position + 1) % len(self._steps) if position < len(self._steps) else 0
-            return Move(str(self._serial), step.say)
-        if step.tool not in conversation.tools:
-            raise UnservedError(
-                f"model.script[{position}].tool: the agent offered no tool named {step.tool!r}; "
-                + suggest(step.tool, conversation.tools)
-            )
-        args = step.args | {name: f"{step.args[name]} (wording {self._serial})" for name in step.reword}
-        return Move(str(self._serial), calls=[ToolCall(f"call_s{position}n{self._serial}", step.tool, args)])
+            return Move(serial, step.say) if step.output is None else self._output(conversation, position, step.output)
+        calls = []
+        for index, call in enumerate(step.calls):
+            if call.tool not in conversation.tools:
+                raise UnservedError(
+                    f"model.script[{position}].tool: the agent offered no tool named {call.tool!r}; "
+                    + suggest(call.tool or "", conversation.tools)
+                )
+            args = call.args | {name: f"{call.args[name]} (wording {serial})" for name in call.reword}
+            calls += [] if index in place.done else [ToolUse(f"call_s{position}p{index}n{serial}", call.tool, args)]
+        return Move(serial, calls=calls)
 
-    def _find_place(self, conversation: Conversation) -> tuple[int, int]:
-        """The step that is due, and how often it has failed since the user last spoke."""
-        opening = position = self._opening(conversation)
-        failures = 0
-        calls: dict[str, ToolCall] = {}
+    def _output(self, conversation: Conversation, position: int, output: dict[str, Any]) -> Move:
+        """As JSON text, or through the tool that the framework added to receive it."""
+        scripted = {call.tool for step in self._steps for call in step.calls}
+        for name, schema in conversation.tools.items() if conversation.output_schema is None else ():
+            fits = set(schema.get("required", ())) <= output.keys() <= schema.get("properties", {}).keys()
+            if fits and name not in scripted:
+                call = ToolUse(f"call_s{position}p0n{self._serial}", name, output)
+                return Move(str(self._serial), calls=[call], is_final=True)
+        return Move(str(self._serial), to_json(output))
+
+    def _find_place(self, conversation: Conversation) -> _Place:
+        place = _Place(opening := self._opening(conversation))
+        uses: dict[str, ToolUse] = {}
         for item in conversation.items:
-            if isinstance(item, ToolCall):
-                calls[item.id] = item
+            if isinstance(item, ToolUse):
+                uses[item.id] = item
             elif isinstance(item, ToolResult):
-                if (own := _CALL_ID.fullmatch(item.call_id)) and item.call_id in calls:
-                    failed = self._reads_as_failure(calls[item.call_id], item.text)
-                    position, failures = (int(own[1]), failures + 1) if failed else (int(own[1]) + 1, 0)
+                if (own := _CALL_ID.fullmatch(item.call_id)) and item.call_id in uses:
+                    place = self._after_result(place, int(own[1]), int(own[2]), uses[item.call_id], item)
             elif item.by_model:
-                if position < len(self._steps) and self._steps[position].say == item.text:
-                    position += 1
+                step = self._steps[place.step] if place.step < len(self._steps) else Step()
+                if item.text in (step.say, to_json(step.output)):
+                    place = _Place(place.step + 1)
             else:
-                failures = 0
                 # Asked again after finishing, a model does the work again.
-                position = position if position < len(self._steps) else opening
-        return position, failures
+                place = _Place(place.step, place.done) if place.step < len(self._steps) else _Place(opening)
+        return place
+
+    def _after_result(self, place: _Place, step: int, index: int, use: ToolUse, result: ToolResult) -> _Place:
+        place = place if place.step == step else _Place(step)
+        if self._reads_as_failure(use, result):
+            place.failures[index] = place.failures.get(index, 0) + 1
+            return place
+        place.done.add(index)
+        is_complete = step >= len(self._steps) or len(place.done) >= len(self._steps[step].calls)
+        return _Place(step + 1) if is_complete else place
 
     def _opening(self, conversation: Conversation) -> int:
         """A new conversation (a planner's, then a worker's) starts where the last one finished speaking."""
@@ -72,11 +104,12 @@ class Script:
             prompt.append(re.sub(r"\S*\d\S*", "#", item.text))
         return self._openings.setdefault(tuple(prompt[:2]), self._next_opening)
 
-    def _reads_as_failure(self, call: ToolCall, text: str) -> bool:
+    def _reads_as_failure(self, use: ToolUse, result: ToolResult) -> bool:
+        text = result.text
         # A result that quotes the reason "payment failed" back is no failure.
-        for value in call.args.values():
+        for value in use.args.values():
             if isinstance(value, str) and " " in value:
                 text = text.replace(value, "")
-        signs = failure_signs(text, self._model.failure_words)
-        self.results_seen[call.name] |= signs
-        return self._good_results is not None and not signs <= self._good_results.get(call.name, set())
+        signs = failure_signs(text, self._model.failure_words) | ({"flagged"} if result.is_error else set())
+        self.results_seen[use.name] |= signs
+        return self._good_results is not None and not signs <= self._good_results.get(use.name, set())

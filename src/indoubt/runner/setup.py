@@ -1,0 +1,69 @@
+"""What all the lanes of a check have in common."""
+
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from indoubt.contract.model import Contract
+from indoubt.runner.program import Program, resolve_program
+from indoubt.world.certificates import Authority
+from indoubt.world.model.drafts import Draft
+
+
+@dataclass(frozen=True)
+class Setup:
+    contract: Contract
+    program: Program
+    scratch: Path
+    cold: bool = False
+    isolate: bool = True
+    unguarded: bool = False
+    keep_payloads: bool = False
+    recorded_program: str | None = None
+    draft: Draft | None = None  # set by `init`, for which every host and MCP server is intercepted
+
+    @property
+    def can_fork(self) -> bool:
+        return self.program.entry is not None and not self.cold
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether a run's state is all in its files and its stand-ins, and all lanes look alike."""
+        contract = self.contract
+        has_real_parts = contract.network.allow or contract.upstreams or any(mcp.url for mcp in contract.mcp.values())
+        return self.isolate and not has_real_parts and all(effect.stub for effect in contract.effects.values())
+
+    @property
+    def needs_turns(self) -> bool:
+        """Whether two runs at once would meet at one address."""
+        shares_server = any(upstream.url for upstream in self.contract.upstreams.values())
+        return shares_server or (not self.isolate and bool(self.contract.own_ports))
+
+    @cached_property
+    def authority(self) -> Authority | None:
+        is_needed = self.contract.hosts or self.draft is not None
+        return Authority(self.scratch, also_system=bool(self.contract.network.allow)) if is_needed else None
+
+    def resolve(self, words: list[str]) -> Program:
+        key = tuple(words)
+        if key not in self._programs:
+            self._programs[key] = resolve_program(self.contract, words, self.recorded_program)
+        return self._programs[key]
+
+    @cached_property
+    def _programs(self) -> dict[tuple[str, ...], Program]:
+        return {}
+
+
+def make_scratch() -> Path:
+    """In memory if there is room, where an agent's fsync costs nothing. A kill loses no more there than on disk."""
+    with suppress(OSError):
+        memory = os.statvfs("/dev/shm")
+        if memory.f_bavail * memory.f_frsize > 2**30 and not memory.f_flag & os.ST_NOEXEC:
+            return Path(tempfile.mkdtemp(prefix="indoubt-", dir="/dev/shm")).resolve()
+    # A socket's path must be short.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="indoubt-", dir=parent)).resolve()
