@@ -9,7 +9,7 @@ BODY = "{'order': 'A-17'}"
 PYTHON = {
     "requests": f"import requests; requests.post('{URL}', json={BODY}, timeout=30).raise_for_status()",
     "httpx": f"import httpx; httpx.post('{URL}', json={BODY}, trust_env=False).raise_for_status()",
-    "httpx2": f"import asyncio, httpx2 as h; asyncio.run(h.AsyncClient().post('{URL}', json={BODY})).raise_for_status()",
+    "httpx2": f"import asyncio, httpx2; asyncio.run(httpx2.AsyncClient().post('{URL}', json={BODY})).json()['id']",
     "urllib": f"urlopen('{URL}', b'order=A-17', 30)",
     "aiohttp": "import aiohttp, asyncio\nasync def main():\n"
     f"    async with aiohttp.request('POST', '{URL}', json={BODY}, raise_for_status=True): pass\nasyncio.run(main())",
