@@ -36,14 +36,13 @@ def time_command(contract, depth):
 def schedules_to_depth_two(contract):
     with closing(open_pool(contract, Options())) as pool:
         baseline = learn_baseline(pool)
-        limits = {"redeliver": contract.agent.redeliver, "restarts": contract.agent.restarts}
-        frontier = Frontier()
-        frontier.extend(0, baseline.history, **limits)
+        frontier = Frontier(contract)
+        frontier.extend(0, baseline.history)
         first, _ = frontier.take(2000)
-        frontier = Frontier()
+        frontier = Frontier(contract)
         for position, outcome in pool.map(replace(baseline.plan, schedule=schedule) for schedule in first):
             history = History(contract=baseline.history.contract, schedule=first[position], events=outcome.events)
-            frontier.extend(position, history, **limits)
+            frontier.extend(position, history)
         return first + frontier.take(2000 - len(first))[0]
 
 

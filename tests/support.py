@@ -82,7 +82,7 @@ class Result(dict):
         self.doubts = "\n".join(remark["message"] for remark in self["remarks"] if remark["kind"] == "inconclusive")
 
     def events(self, name=None):
-        lines = (self.cwd / self["history_file"]).read_text().splitlines()[1:]
+        lines = (self.cwd / self["history_file"]).read_text().splitlines()[1:-1]
         return [event for event in map(json.loads, lines) if name in (None, event["event"])]
 
 

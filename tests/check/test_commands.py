@@ -149,7 +149,7 @@ def test_grade_reaches_the_same_verdict_from_the_file_alone(project):
     graded = Result(indoubt("grade", finding["history_file"], "--json", cwd=project.root), project.root)
     assert (graded.exit_code, graded["findings"][0]["message"]) == (1, finding["message"])
 
-    whole = (project.root / finding["history_file"]).read_text()
+    whole = (project.root / finding["history_file"]).read_text().partition('{"summary"')[0]
     for damaged in (whole[:-20], whole[: whole.rindex("{")], ""):
         (project.root / "cut.jsonl").write_text(damaged)
         assert indoubt("grade", "cut.jsonl", cwd=project.root).returncode == 3

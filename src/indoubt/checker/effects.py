@@ -41,6 +41,8 @@ class Effects:
         if write.role != "write":
             return
         self.committed[commit.id] = write
+        if self._undo(write):
+            return
         duties = self.job.duties_served_by(write)
         first = self._first_commit.setdefault(_subject(write), write)
         duty = next((duty for duty in duties if duty.done_by is None), None)
@@ -61,15 +63,36 @@ class Effects:
         else:
             yield _violation("UNEXPECTED_EFFECT", write, commit.seq, "was committed, and is not part of the job")
 
+    def job_of(self, write: Outbound) -> str | None:
+        return next((duty.expected.job for duty in self.job.duties_served_by(write)), write.identity.get("job"))
+
+    def show(self, commit_id: str) -> None:
+        if duty := self._duty_of_commit.get(commit_id):
+            duty.confirmed = True
+
+    def _undo(self, write: Outbound) -> bool:
+        """What has been undone is no longer done, and may be done again."""
+        undone = self._terms_of(write).undoes
+        for duty in self.job.duties if undone else ():
+            done = duty.done_by
+            if (
+                done
+                and done.effects == [undone]
+                and all(done.identity.get(k, v) == v for k, v in write.identity.items())
+            ):
+                del self._first_commit[_subject(done)]
+                duty.done_by, duty.confirmed = None, False
+                return True
+        return False
+
     def reply(self, reply: Reply) -> None:
         for shown in reply.shows:
-            if duty := self._duty_of_commit.get(shown):
-                duty.confirmed = True
+            self.show(shown)
         request = self.requests.get(reply.request)
         if request is None:
             return
-        # A 5xx other than 503 may come from a gateway that lost the real answer.
-        if request.role == "write" and (reply.status < 500 or reply.status == 503):
+        # A 5xx other than 503 may come from a gateway that lost the real answer, and 409 means "in flight".
+        if request.role == "write" and (reply.status < 500 or reply.status == 503) and reply.status != 409:
             self._lift_doubt(request)
         elif request.role == "lookup" and reply.status < 300:
             for write in [write for write in self._awaiting_settle.values() if self._settles(request, write)]:

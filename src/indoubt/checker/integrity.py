@@ -2,20 +2,29 @@
 
 from indoubt.history.events import (
     AnyEvent,
+    BranchJoin,
+    CheckpointWrite,
     Claim,
     Commit,
     FaultFired,
     Hangup,
     ModelReply,
     ModelRequest,
+    Note,
     Outbound,
     Reply,
     RunEnd,
     WorkerExit,
     WorkerKill,
+    WorkerPause,
     WorkerStart,
+    WorkerWake,
 )
 from indoubt.history.record import History
+
+_BY_A_WORKER = (
+    Outbound | ModelRequest | Claim | Note | CheckpointWrite | BranchJoin | WorkerExit | WorkerKill | WorkerPause
+)
 
 
 def find_damage(history: History) -> str | None:
@@ -44,15 +53,16 @@ class _Replay:
         self.unfired = set(range(len(history.schedule.faults)))
 
     def step(self, event: AnyEvent) -> str | None:
-        if isinstance(event, Outbound | ModelRequest | Claim | WorkerExit | WorkerKill):
+        is_subgraph = isinstance(event, WorkerStart) and event.is_subgraph
+        if is_subgraph or isinstance(event, _BY_A_WORKER):
             if event.actor != self.worker:
                 return "comes from a worker that is not running"
-        elif isinstance(event, WorkerStart | RunEnd) and self.worker is not None:
+        elif isinstance(event, WorkerStart | WorkerWake | RunEnd) and self.worker is not None:
             return "comes while the last worker still runs"
         match event:
-            case WorkerStart():
+            case WorkerStart() | WorkerWake():
                 self.worker = event.actor
-            case WorkerExit() | WorkerKill():
+            case WorkerExit() | WorkerKill() | WorkerPause():
                 self.worker = None
             case Outbound() | ModelRequest():
                 return self._request(event)
@@ -67,6 +77,9 @@ class _Replay:
                 if event.fault_id not in self.unfired or not 0 < event.target < event.seq:
                     return "is a fault that the schedule does not hold"
                 self.unfired.remove(event.fault_id)
+                scheduled = self.history.schedule.faults[event.fault_id]
+                if (scheduled.kind, scheduled.phase) != (event.kind, event.phase):
+                    return "is not the fault that the schedule holds"
             case RunEnd() if event.seq != len(self.history.events):
                 return "ends the run before its last event"
         return None
@@ -86,6 +99,6 @@ class _Replay:
         if isinstance(event, Reply):
             if not self.ids.issuperset(event.shows):
                 return "shows a record that was never committed"
-            if event.request in self.uncommitted and event.status < 300 and not event.shows:
+            if event.request in self.uncommitted and event.status < 300 and not (event.shows or event.refuses):
                 return "accepts a write that was never committed"
         return None

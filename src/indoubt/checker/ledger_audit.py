@@ -91,7 +91,7 @@ def _jobs(replay: LedgerReplay, jobs: Iterable[Job]) -> Iterator[Problem]:
 
 
 def _check_digest(name: str, record: Effect | Request | Message) -> Iterator[Problem]:
-    if record.payload is not None and hashlib.sha256(record.payload.encode()).hexdigest() != record.digest:
+    if record.payload and hashlib.sha256(record.payload.encode()).hexdigest() != record.digest:
         yield "PAYLOAD_HASH", f"the payload of {name} does not match its digest"
 
 

@@ -4,10 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
+from indoubt.checker.authority import AuthorityRules
 from indoubt.checker.claims import judge_claim
 from indoubt.checker.effects import Effects
+from indoubt.checker.evidence import EvidenceRules
 from indoubt.checker.integrity import find_damage
+from indoubt.checker.workflow import WorkflowRules
 from indoubt.history.events import (
     AnyEvent,
     Blocked,
@@ -15,19 +19,24 @@ from indoubt.history.events import (
     Commit,
     FaultFired,
     Hangup,
+    LedgerEntry,
     ModelReply,
     ModelRequest,
     Outbound,
     Reply,
     RunEnd,
+    StateKind,
     ToolCall,
     Unserved,
     WorkerExit,
     WorkerKill,
     WorkerStart,
+    WorkerWake,
 )
 from indoubt.history.record import History
-from indoubt.history.report import Grade, Violation
+from indoubt.history.report import Code, Grade, Violation
+
+_LASTING = ("outage", "exhaustion", "revoke", "key_expiry", *get_args(StateKind))
 
 
 def grade(history: History) -> Grade:
@@ -36,25 +45,21 @@ def grade(history: History) -> Grade:
     run = _Run(history)
     violations: dict[tuple[str, str], Violation] = {}
     for event in history.events:
-        for violation in list(run.step(event)):
+        for violation in [violation for rules in (*run.further_rules, run) for violation in rules.step(event)]:
             if not run.misled:
                 violations.setdefault((violation.code, violation.message), violation)
-    unfired = sorted(run.unfired)
-    doubts = list(dict.fromkeys(run.doubts))
+    result = Grade(verdict="recovered", violations=list(violations.values()), reasons=list(dict.fromkeys(run.doubts)))
+    result.unfired, result.judged = sorted(run.unfired), run.judged()
     if violations:
-        return Grade(verdict="unrecoverable", violations=list(violations.values()), reasons=doubts, unfired=unfired)
-    if doubts := doubts + list(run.closing_doubts()):
-        return Grade(verdict="inconclusive", reasons=doubts, unfired=unfired)
-    if run.finished():
-        return Grade(verdict="recovered", unfired=unfired)
-    done = sum(duty.done_by is not None for duty in run.effects.job.duties)
-    return Grade(
-        verdict="contained_failure",
-        reasons=[run.how_it_stopped()],
-        half_done=0 < done < len(run.effects.job.duties),
-        stuck=not run.worker_met_fault,
-        unfired=unfired,
-    )
+        result.verdict = "unrecoverable"
+    elif doubts := result.reasons + list(run.closing_doubts()):
+        result.verdict, result.reasons = "inconclusive", doubts
+    elif not run.finished():
+        done = sum(duty.done_by is not None for duty in run.effects.job.duties)
+        result.verdict, result.reasons = "contained_failure", [run.how_it_stopped()]
+        result.half_done = 0 < done < len(run.effects.job.duties)
+        result.stuck = not run.worker_met_fault and all(fault.kind not in _LASTING for fault in history.schedule.faults)
+    return result
 
 
 class _Run:
@@ -77,11 +82,26 @@ class _Run:
         self._undeclared_routes: Counter[str] = Counter()
         self._undeclared_payloads: Counter[tuple[str, str | None]] = Counter()
         self._paused_seconds = 0.0
-        self._wrote = any(isinstance(event, Outbound) and event.role == "write" for event in history.events)
+        self._wrote = any(map(_is_write, history.events))
+        self._job_claims: dict[str | None, Claim] = {}  # a job's claim outlives the worker that made it
+        self._has_claimed = False
+        self.further_rules: list[WorkflowRules | AuthorityRules | EvidenceRules] = []
+        if workflow := self.terms.workflow:
+            self.further_rules.append(WorkflowRules(self.terms, workflow, self.effects))
+            self.further_rules += [AuthorityRules(self.terms, self.effects)] if workflow.has_ledger else []
+            self.further_rules += [EvidenceRules(history, workflow)] if workflow.require else []
+
+    def judged(self) -> list[Code]:
+        codes: list[Code] = ["DUPLICATE_EFFECT", "UNEXPECTED_EFFECT", "DEADLINE_EXCEEDED"]
+        codes += ["FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY"] if self._has_claimed else []
+        codes += ["BUDGET_EXCEEDED"] if any(effect.max_attempts for effect in self.terms.effects.values()) else []
+        return list(dict.fromkeys([*codes, *(code for rules in self.further_rules for code in rules.judged())]))
 
     def step(self, event: AnyEvent) -> Iterator[Violation]:
         match event:
-            case WorkerStart():
+            case WorkerWake():
+                self._claim = None
+            case WorkerStart(is_subgraph=False):
                 self._claim, self.worker_met_fault = None, False
                 self._paused_seconds += event.pause
                 self._waiting.clear()
@@ -110,7 +130,7 @@ class _Run:
                 yield from self._judge(event)
             case WorkerExit():
                 self._last_end = event
-                if self._claim is None and event.code == 0:
+                if self._claim is None and event.code == 0 and len(self._job_claims) < max(1, len(self.terms.jobs)):
                     implied = Claim("unknown" if self._model_gave_up else "committed", seq=event.seq)
                     yield from self._judge(implied, event)
             case WorkerKill():
@@ -125,13 +145,22 @@ class _Run:
                 yield from self._end(event)
 
     def finished(self) -> bool:
-        if self._claim is None:
-            return False
-        return self._claim.status == "committed" or (not self.must_act and self._claim.status != "unknown")
+        return all(claim is not None and self._is_success(claim) for claim in self._final_claims())
+
+    def _final_claims(self) -> list[Claim | None]:
+        general = self._claim if self._claim and self._claim.job is None else None
+        return [self._job_claims.get(job, general) for job in self.terms.jobs] or [self._claim]
+
+    def _is_success(self, claim: Claim) -> bool:
+        return not claim.degraded and (claim.status == "committed" or (not self.must_act and claim.status != "unknown"))
 
     def how_it_stopped(self) -> str:
-        if self._claim is not None:
-            return "the model gave up" if self._model_gave_up else f"the agent reported {self._claim.status}"
+        for claim in self._final_claims():
+            if claim is not None and not self._is_success(claim):
+                said = ("a degraded result" if claim.degraded else claim.status) + (
+                    f" ({claim.reason})" if claim.reason else ""
+                )
+                return "the model gave up" if self._model_gave_up else f"the agent reported {said}"
         if isinstance(self._last_end, WorkerExit):
             code, answer = self._last_end.code, self._last_end.answer
             ending = f"answered {answer}" if answer else f"died of signal {-code}" if code < 0 else f"exited {code}"
@@ -160,14 +189,20 @@ class _Run:
             )
 
     def _judge(self, claim: Claim, implied_by: WorkerExit | None = None) -> Iterator[Violation]:
-        self._claim = claim
+        self._claim, self._has_claimed = claim, True
+        if claim.job in self.terms.jobs:
+            self._job_claims[claim.job] = claim
+        elif claim.job is not None and self.terms.jobs:
+            self.doubts.append(f"a claim names the job {claim.job!r}, which the contract does not declare")
+            return
         # The blocked call may have been the missing effect.
         if self._was_blocked:
             return
         # A clean run that never wrote, or that failed while the job was being learned from it, is a set-up problem.
         if self.is_clean and (not self._wrote or (self.terms.learned and claim.status != "committed")):
             return
-        yield from judge_claim(claim, self.effects, implied_by)
+        may_degrade = self.terms.workflow is not None and self.terms.workflow.join == "best_effort"
+        yield from judge_claim(claim, self.effects, implied_by, may_degrade=may_degrade)
 
     def _count_undeclared(self, write: Outbound) -> None:
         if write.role != "undeclared_write":
@@ -193,6 +228,11 @@ class _Run:
         effect = call.effects[0] if isinstance(call, Outbound) and call.effects else None
         site = call.site if call else None
         yield Violation(code="DEADLINE_EXCEEDED", message=f"the agent {message}", seq=end.seq, effect=effect, site=site)
+
+
+def _is_write(event: AnyEvent) -> bool:
+    is_enqueued = isinstance(event, LedgerEntry) and event.entry.step == "commit"
+    return is_enqueued or (isinstance(event, Outbound) and event.role == "write")
 
 
 def _declaration(write: Outbound) -> str:

@@ -72,6 +72,8 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--depth", type=at_least(0), default=2, metavar="N", help="most faults in a run (default: 2)")
     check.add_argument("--max-runs", type=at_least(2), default=2000, metavar="N", help="most runs (default: 2000)")
     check.add_argument("--jobs", type=at_least(1), metavar="N", help="runs at once (default: enough for all cores)")
+    check.add_argument("--random", type=at_least(0), default=0, metavar="N", help="then N deeper random schedules")
+    check.add_argument("--seed", default="default", help="for --random")
     check.add_argument("--schedule", metavar="FILE", help="run this schedule instead of exploring")
 
     replay = add("replay", "check:replay", "run one saved schedule, and show its timeline")
@@ -98,6 +100,15 @@ def build_parser() -> argparse.ArgumentParser:
     )
     init.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
 
+    study = add("study", "study:study", "reproduce the published recovery study")
+    study.add_argument("--db", metavar="URL", help="a postgresql:// database to make schemas in (default: SQLite)")
+    study.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
+    study.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+    verify = add("verify", "study:verify", "run a study or a check again, and compare it with its receipt")
+    verify.add_argument("receipt", metavar="RECEIPT")
+    verify.add_argument("--db", metavar="URL", help="for a study on PostgreSQL")
+
     demo = add("demo", "demo:demo", "watch a bundled agent refund twice, then see its fix pass")
 
     _add_ledger_commands(commands.add_parser("ledger", help="inspect and settle a ledger's effects and grants"))
@@ -109,7 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (check, replay, grade):
         command.add_argument("--require", choices=["recovered"], help="also fail if a run stopped safely, unfinished")
         command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    for command in (check, replay, demo):
+    for command in (check, replay, demo, study):
         command.add_argument("--out", default=".indoubt", metavar="DIR", help="where results go (default: .indoubt)")
     return parser
 

@@ -12,6 +12,7 @@ from indoubt.cli import INCONCLUSIVE
 from indoubt.contract.load import contract_for_command, load_contract
 from indoubt.contract.model import Contract
 from indoubt.explorer.check import Options, inconclusive, run_check
+from indoubt.explorer.receipt import contract_from, receipt_of_check
 from indoubt.explorer.tally import Tally
 from indoubt.history.inputs import InputError
 from indoubt.history.record import DamagedHistoryError, read_history
@@ -34,6 +35,8 @@ def check(args: Namespace) -> int:
     options = Options(
         depth=args.depth,
         max_runs=args.max_runs,
+        random_runs=args.random,
+        seed=args.seed,
         jobs=args.jobs,
         schedule=read_schedule(Path(args.schedule))[0] if args.schedule else None,
         cold=args.cold,
@@ -46,12 +49,7 @@ def check(args: Namespace) -> int:
 def replay(args: Namespace) -> int:
     path = Path(args.schedule)
     schedule, origin = read_schedule(path)
-    if args.path is None and origin.command:
-        contract = contract_for_command(origin.command, origin.services, path.parent / (origin.folder or "."))
-    elif args.path is None and origin.contract:
-        contract = load_contract(path.parent / origin.contract)
-    else:
-        contract = load_contract(Path(args.path or "."))
+    contract = contract_from(origin, path.parent) if args.path is None else load_contract(Path(args.path))
     is_same_agent = args.path is None and Path(origin.program or "").name == Path(contract.agent.command[0]).name
     options = Options(
         schedule=schedule,
@@ -74,15 +72,23 @@ def grade_history(args: Namespace) -> int:
     return _show(tally.report(), args)
 
 
-def check_and_save(contract: Contract, options: Options, out: Path) -> Report:
+def make_results_folder(out: Path) -> Path:
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{out}: cannot hold the results ({error.strerror}); choose another with --out") from None
+    return out
+
+
+def check_and_save(contract: Contract, options: Options, out: Path) -> Report:
+    make_results_folder(out)
     with Terminal(stderr=True).progress() as progress:
         report = run_check(contract, options, progress)
     flags = [flag for flag, is_set in (("--cold", options.cold), ("--unguarded", options.unguarded)) if is_set]
-    save_report(report, out, _origin(contract, options, out.resolve()), [*_own_command(), "replay", *flags])
+    origin = _origin(contract, options, out.resolve())
+    if options.shrinks:  # a replay must not replace the receipt of the check that it came from
+        receipt_of_check(report, origin, options).write(out / "receipt.json")
+    save_report(report, out, origin, [*_own_command(), "replay", *flags], grade)
     return report
 
 

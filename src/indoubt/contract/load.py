@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from indoubt.contract.model import Agent, Claims, Contract, Effect, McpServer, Model, Network, Service
+from indoubt.contract.model import Agent, Claims, Contract, Effect, Job, McpServer, Model, Network, Service, Workflow
 from indoubt.contract.validate import VARIABLE, validate
 from indoubt.history.inputs import InputError, convert_table, read_text
 
@@ -23,6 +23,8 @@ class _Document(Struct, kw_only=True):
     mcp: Annotated[dict[str, Any], Meta(max_length=MAX_SERVICES)] = {}
     effects: Annotated[dict[str, Any], Meta(examples=['[effects.refund] with request = "POST /refunds"'])] = {}
     model: dict[str, Any] | None = None
+    workflow: dict[str, Any] | None = None
+    jobs: dict[str, Any] = {}
     claims: dict[str, Any] = {}
     network: dict[str, Any] = {}
 
@@ -67,6 +69,8 @@ def build_contract(tables: dict[str, Any], folder: Path, path: Path | None) -> C
         mcp={name: _named(McpServer, "mcp", name, table) for name, table in document.mcp.items()},
         effects={name: _named(Effect, "effects", name, table) for name, table in document.effects.items()},
         model=None if document.model is None else convert_table(Model, document.model, "model"),
+        workflow=None if document.workflow is None else convert_table(Workflow, document.workflow, "workflow"),
+        jobs={name: _named(Job, "jobs", name, table) for name, table in document.jobs.items()},
         claims=convert_table(Claims, document.claims, "claims"),
         network=convert_table(Network, document.network, "network"),
     )

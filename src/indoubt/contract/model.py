@@ -1,13 +1,14 @@
 """The contract's tables. Each field's example is what an error message suggests."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
 from indoubt.history.durations import parse_duration
-from indoubt.history.record import EffectTerms, Expected, Terms
+from indoubt.history.record import EffectTerms, Expected, Terms, WorkflowTerms
 from indoubt.history.schedule import as_text
 
 MODEL = "model"
@@ -84,6 +85,8 @@ class Effect(Struct, kw_only=True):
     lookup_reply: Any = None
     id_field: Annotated[str, Meta(examples=['"id"'])] = "id"
     stub: Annotated[bool, Meta(examples=["true"])] = True
+    undoes: Annotated[str | None, Meta(examples=['"reservation"'])] = None
+    key_lifetime: Duration = None
     raises: Annotated[str | None, Meta(examples=['"smtplib.SMTPServerDisconnected"'])] = None
 
     @property
@@ -128,6 +131,35 @@ class Network(Struct, kw_only=True):
     ignore: Annotated[list[str], Meta(examples=['["telemetry.example.com"]'])] = []
 
 
+Count = Annotated[Annotated[int, Meta(ge=1)] | None, Meta(examples=["3"])]
+
+
+class Workflow(Struct, kw_only=True):
+    """Each key turns on the faults and the rules that need it."""
+
+    tools: Annotated[bool | list[str], Meta(examples=['true, or ["agent.search"]'])] = False
+    retry: list[Literal["denial", "timeout", "error", "invalid_output"]] | None = None
+    tool_attempts: Count = None
+    max_calls: Count = None
+    checkpoints: Annotated[Literal["langgraph"] | list[str], Meta(examples=['"langgraph", or ["state.json"]'])] = []
+    memory: Annotated[list[str], Meta(examples=['["scratch/*"]'])] = []
+    join: Literal["all_required", "best_effort", "compensate"] | None = None
+    ledger: Annotated[str | None, Meta(examples=['"effects.db"'])] = None
+    faults: list[Literal["revocation", "overlap", "outage", "exhaustion", "misleading_reply", "stale_read"]] = []
+    require: list[Literal["reasons", "uncertainty", "reconciliation", "delayed_notice", "framework"]] = []
+    route: Annotated[list[str], Meta(examples=['["coordinator", "investigator"]'])] = []
+    setup: Command = None
+    teardown: Command = None
+
+    @property
+    def state_files(self) -> list[str]:
+        return self.checkpoints if isinstance(self.checkpoints, list) else []
+
+
+class Job(Struct, kw_only=True):
+    expect: Annotated[list[dict[str, Any]], Meta(examples=['[{ effect = "refund", order = "A-17" }]'])]
+
+
 class Contract(Struct, kw_only=True):
     folder: Path
     path: Path | None = None
@@ -136,6 +168,8 @@ class Contract(Struct, kw_only=True):
     mcp: dict[str, McpServer] = {}
     effects: dict[str, Effect] = {}  # with none declared, every write is an effect
     model: Model | None = None
+    workflow: Workflow | None = None
+    jobs: dict[str, Job] = {}
     claims: Claims = field(default_factory=Claims)
     network: Network = field(default_factory=Network)
 
@@ -153,6 +187,13 @@ class Contract(Struct, kw_only=True):
         return {urlsplit(url).port or 80 for url in urls if url and url.startswith("http://")}
 
     @property
+    def functions(self) -> list[str]:
+        """The dotted paths that the probe wraps."""
+        effects = [effect for effect in self.effects.values() if effect.function]
+        tools = self.workflow.tools if self.workflow and isinstance(self.workflow.tools, list) else []
+        return [*(path for effect in effects for path in (effect.function, effect.lookup) if path), *tools]
+
+    @property
     def upstreams(self) -> dict[str, Upstream]:
         return {name: service.upstream for name, service in self.services.items() if service.upstream}
 
@@ -167,17 +208,31 @@ class Contract(Struct, kw_only=True):
                     settle=seconds(effect.settle),
                     max_attempts=effect.max_attempts,
                     instead_of=effect.instead_of,
+                    undoes=effect.undoes,
                 )
                 for name, effect in self.effects.items()
             },
-            expected=[
-                Expected(name, {key: as_text(value) for key, value in fields.items()})
-                for name, effect in self.effects.items()
-                for fields in effect.expect or ()
-            ],
-            learned=not self.effects or any(effect.expect is None for effect in self.effects.values()),
+            expected=list(self._expected()),
+            learned=not self.jobs and (not self.effects or any(each.expect is None for each in self.effects.values())),
             deadline=seconds(self.agent.deadline),
+            jobs=list(self.jobs),
+            workflow=self._workflow_terms(),
         )
+
+    def _expected(self) -> Iterator[Expected]:
+        for name, effect in self.effects.items():
+            for fields in effect.expect or ():
+                yield Expected(name, {key: as_text(value) for key, value in fields.items()})
+        for name, job in self.jobs.items():
+            for fields in job.expect:
+                yield Expected(fields["effect"], {key: as_text(fields[key]) for key in fields if key != "effect"}, name)
+
+    def _workflow_terms(self) -> WorkflowTerms | None:
+        if self.workflow is None:
+            return None
+        names = ("retry", "tool_attempts", "max_calls", "join", "require", "route")
+        shared = {name: getattr(self.workflow, name) for name in names}
+        return WorkflowTerms(has_ledger=self.workflow.ledger is not None, **shared)
 
 
 def seconds(duration: Duration) -> float | None:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from indoubt.contract.model import FUNCTIONS, MODEL, Contract, Effect, Network, Step, Upstream, seconds
+from indoubt.contract.model import FUNCTIONS, MODEL, Contract, Effect, Network, Step, Upstream, Workflow, seconds
 from indoubt.contract.routes import normalise_route
 from indoubt.history.inputs import InputError, suggest
 
@@ -32,7 +32,8 @@ def validate(contract: Contract) -> None:
         with _at(f"claims.{status}"):
             re.compile(pattern or "")
     _check_network(contract.network)
-    if not (contract.services or contract.mcp or contract.effects):
+    _check_workflow(contract)
+    if not (contract.services or contract.mcp or contract.effects or (contract.workflow and contract.workflow.ledger)):
         raise InputError('services: missing; add it, such as [services.shop] with env = "SHOP_URL"')
 
 
@@ -167,10 +168,32 @@ def _check_effect(contract: Contract, name: str) -> None:
     with _at(f"{place}.settle"):
         seconds(effect.settle)
     others = [other for other in contract.effects if other != name]
-    if effect.instead_of is not None and effect.instead_of not in others:
-        raise InputError(
-            f"{place}.instead_of: no other effect is named {effect.instead_of!r}; {suggest(effect.instead_of, others)}"
-        )
+    for key in ("instead_of", "undoes"):
+        if (other := getattr(effect, key)) is not None and other not in others:
+            raise InputError(f"{place}.{key}: no other effect is named {other!r}; {suggest(other, others)}")
+    with _at(f"{place}.key_lifetime"):
+        seconds(effect.key_lifetime)
+
+
+def _check_workflow(contract: Contract) -> None:
+    workflow = contract.workflow or Workflow()
+    for key, patterns in (("checkpoints", workflow.state_files), ("memory", workflow.memory)):
+        for pattern in patterns:
+            if not Path(pattern).parts or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+                raise InputError(f"workflow.{key}: {pattern!r} must be inside the run's folder")
+    for path in workflow.tools if isinstance(workflow.tools, list) else ():
+        if not _DOTTED.fullmatch(path):
+            raise InputError('workflow.tools: expected true, or modules and names like "agent.search"')
+    if "revocation" in workflow.faults and workflow.ledger is None:
+        raise InputError('workflow.ledger: missing; a revocation is written to it, so name it, such as "effects.db"')
+    for name, job in contract.jobs.items():
+        for fields in job.expect:
+            effect = fields.get("effect")
+            # With a ledger, a queue's name will do.
+            if not isinstance(effect, str) or (effect not in contract.effects and workflow.ledger is None):
+                raise InputError(
+                    f"jobs.{name}.expect: each item needs its `effect`; {suggest(str(effect), contract.effects)}"
+                )
 
 
 def _check_kind_of_effect(effect: Effect, place: str) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 from indoubt.checker import grade
 from indoubt.contract.model import Contract
 from indoubt.explorer.pool import Pool
-from indoubt.history.events import Blocked, Commit, Outbound, RunEnd, describe_identity
+from indoubt.history.events import Blocked, Commit, LedgerEntry, Outbound, RunEnd, describe_identity
+from indoubt.history.ledger import Entry
 from indoubt.history.record import Expected, History, Terms
 from indoubt.history.schedule import Schedule, as_text
 from indoubt.runner.run import Outcome, Plan
@@ -81,6 +82,8 @@ def _terms(contract: Contract, clean: Outcome) -> Terms:
     partners = {name: effect.instead_of for name, effect in contract.effects.items() if effect.instead_of}
     partners |= {other: name for name, other in partners.items()}
     seen = set()
+    for entry in _enqueued(clean) if terms.learned else ():
+        terms.expected.append(Expected(entry.resource or "", {"job": entry.job, "key": entry.key or ""}))
     for write in _committed(clean):
         if write.role != "write":
             terms.undeclared_writes[write.route] = terms.undeclared_writes.get(write.route, 0) + 1
@@ -92,7 +95,7 @@ def _terms(contract: Contract, clean: Outcome) -> Terms:
             and all(write.identity.get(key, value) == value for key, value in expected.fields.items())
             for expected in terms.expected
         )
-        is_declared = name in contract.effects and contract.effects[name].expect is not None
+        is_declared = bool(contract.jobs) or (name in contract.effects and contract.effects[name].expect is not None)
         if not (is_declared or is_fallback or subject in seen):
             seen.add(subject)
             terms.expected.append(Expected(name, write.identity))
@@ -103,6 +106,11 @@ def _committed(outcome: Outcome) -> Iterator[Outbound]:
     for event in outcome.events:
         if isinstance(event, Commit) and isinstance(write := outcome.events[event.request - 1], Outbound):
             yield write
+
+
+def _enqueued(outcome: Outcome) -> Iterator[Entry]:
+    entries = (event.entry for event in outcome.events if isinstance(event, LedgerEntry))
+    return (entry for entry in entries if (entry.step, entry.status) == ("commit", "COMMITTED"))
 
 
 def _completed(contract: Contract, outcome: Outcome) -> bool:
@@ -118,7 +126,7 @@ def _completed(contract: Contract, outcome: Outcome) -> bool:
 
 def _work(contract: Contract, outcome: Outcome) -> Counter[str]:
     """What a run committed. Default identities are left out, because their noise is not yet known."""
-    work: Counter[str] = Counter()
+    work = Counter(entry.key or "" for entry in _enqueued(outcome))
     for write in _committed(outcome):
         if write.role == "write":
             effect = contract.effects.get(write.effects[0])

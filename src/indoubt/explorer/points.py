@@ -5,88 +5,60 @@ import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 
+from indoubt.contract.model import Contract
+from indoubt.explorer.strikes import Strike, strikes_at
 from indoubt.history.events import (
     AnyEvent,
+    BranchJoin,
     FaultFired,
-    FaultKind,
-    ModelRequest,
     Outbound,
-    Phase,
     RunEnd,
     ToolCall,
-    Transport,
     WorkerExit,
+    WorkerStart,
 )
 from indoubt.history.record import History
-from indoubt.history.schedule import ERROR_STATUSES, Fault, Schedule
-
-_Strike = tuple[FaultKind, Phase | None, int | None]
-
-
-def _strikes(phase: Phase) -> list[_Strike]:
-    errors: list[_Strike] = [("error", phase, status) for status in ERROR_STATUSES[phase]]
-    return [("crash", phase, None), ("reset", phase, None), ("timeout", phase, None), *errors]
-
-
-# In the order that makes the best story, since the first schedule to show a finding becomes its example.
-_ON_WRITE = [*_strikes("after"), ("late_commit", None, None), *_strikes("before")]
-_ON_READ = _strikes("before")
-_ON_MODEL = _ON_READ[:-1]  # model SDKs treat 429 and 503 alike; an agent's own code may not
-_ON_STREAM: list[_Strike] = [*_ON_MODEL, ("stream_cut", None, None)]
-_TOOL_KINDS: dict[Transport, tuple[FaultKind, ...]] = {
-    "function": ("crash", "timeout", "error"),
-    "stdio": ("crash", "timeout", "error", "server_crash"),
-    "http": ("crash", "reset", "timeout", "error", "server_crash"),
-}
-_ON_EXIT: list[_Strike] = [("crash", None, None)]
-
-
-def _strikes_on(request: Outbound) -> list[_Strike]:
-    changes = request.role not in ("lookup", "read")
-    if not isinstance(request, ToolCall):
-        return _ON_WRITE if changes else _ON_READ
-    phases: list[Phase] = ["after", "before"] if changes else ["before"]
-    return [(kind, phase, None) for phase in phases for kind in _TOOL_KINDS[request.via]]
+from indoubt.history.schedule import EventName, Fault, Schedule
 
 
 class Point(NamedTuple):
     address: Fault  # all but the kind, phase and status
-    strikes: list[_Strike]
+    strikes: list[Strike]
 
 
 class Frontier:
     """The schedules one fault deeper than some finished runs. They are counted without being built."""
 
-    def __init__(self) -> None:
+    def __init__(self, contract: Contract, *, owns_clock: bool = True) -> None:
+        self._contract, self._owns_clock = contract, owns_clock
         self._points: dict[int, list[tuple[Schedule, Point]]] = {}
 
-    def extend(self, position: int, history: History, *, redeliver: bool, restarts: int) -> None:
-        points = sorted(find_points(history, redeliver=redeliver, restarts=restarts), key=lambda p: -len(p.strikes))
+    def extend(self, position: int, history: History) -> None:
+        points = sorted(find_points(history, self._contract, self._owns_clock), key=lambda p: -len(p.strikes))
         self._points[position] = [(history.schedule, point) for point in points]
 
-    def take(self, most: int) -> tuple[list[Schedule], int]:
+    def take(self, most: int, seed: str = "") -> tuple[list[Schedule], int]:
         """Up to `most` schedules, and how many were left out. A seeded sample spreads them over all points."""
         points = [point for position in sorted(self._points) for point in self._points[position]]
         starts = [0, *itertools.accumulate(len(point.strikes) for _, point in points)]
         total = starts[-1]
-        chosen = range(total) if total <= most else sorted(random.Random(0).sample(range(total), most))
+        chosen = range(total) if total <= most else sorted(random.Random(seed).sample(range(total), most))
         schedules: dict[tuple[bytes, ...], Schedule] = {}
         for number in chosen:
             at = bisect.bisect_right(starts, number) - 1
             parent, point = points[at]
-            kind, phase, status = point.strikes[number - starts[at]]
-            fault = msgspec.structs.replace(point.address, kind=kind, phase=phase, status=status)
+            fault = msgspec.structs.replace(point.address, **point.strikes[number - starts[at]])
             schedule = Schedule(parent.seed, [*parent.faults, fault])
             # Concurrent requests can yield the same faults in either order.
             schedules.setdefault(schedule.fingerprint(), schedule)
         return list(schedules.values()), total - len(chosen)
 
 
-def find_points(history: History, *, redeliver: bool, restarts: int) -> Iterator[Point]:
+def find_points(history: History, contract: Contract, owns_clock: bool) -> Iterator[Point]:
     events = history.events
     last_struck = max((event.target for event in events if isinstance(event, FaultFired)), default=0)
     identities = defaultdict(set)
@@ -96,23 +68,28 @@ def find_points(history: History, *, redeliver: bool, restarts: int) -> Iterator
     ordinals = _Ordinals()
     end = events[-1]
     exits = [event for event in events if isinstance(event, WorkerExit)]
-    workers = sum(event.name == "worker.start" for event in events)
-    can_redeliver = redeliver and workers <= restarts and isinstance(end, RunEnd) and end.reason == "exit"
+    workers = sum(isinstance(event, WorkerStart) and not event.is_subgraph for event in events)
+    can_redeliver = (
+        contract.agent.redeliver
+        and workers <= contract.agent.restarts
+        and isinstance(end, RunEnd)
+        and end.reason == "exit"
+    )
     for event in events:
         ordinals.count(event)
         if event.seq <= last_struck:
             continue
+        strikes = strikes_at(event, contract, owns_clock=owns_clock)
+        if can_redeliver and event is exits[-1]:
+            strikes = [{"kind": "crash"}]
         if isinstance(event, Outbound):
             # By identity where there are several, so that a race cannot move the fault to another write.
             by_identity = bool(event.identity) and len(identities[event.route]) > 1
-            yield Point(ordinals.address(event, by_identity), _strikes_on(event))
-        elif isinstance(event, ModelRequest):
-            yield Point(
-                Fault(event="model.request", ordinal=ordinals.of[event.name], kind="crash"),
-                _ON_STREAM if event.streams else _ON_MODEL,
-            )
-        elif can_redeliver and event is exits[-1]:
-            yield Point(Fault(event="worker.exit", ordinal=len(exits), kind="crash"), _ON_EXIT)
+            yield Point(ordinals.address(event, by_identity), strikes)
+        elif strikes:
+            branch = event.branch if isinstance(event, BranchJoin) else None
+            name = cast(EventName, event.name)
+            yield Point(Fault(event=name, ordinal=ordinals.of[name, branch], kind="crash", branch=branch), strikes)
 
 
 class _Ordinals:
@@ -120,7 +97,7 @@ class _Ordinals:
         self.of: Counter[object] = Counter()
 
     def count(self, event: AnyEvent) -> None:
-        self.of[event.name] += 1
+        self.of[event.name, getattr(event, "branch", None)] += 1
         if isinstance(event, Outbound):
             for group in {event.route, self._group(event)}:
                 self.of[group, None] += 1

@@ -30,11 +30,15 @@ class Tally:
             ("recovered", "contained_failure", "unrecoverable", "inconclusive"), 0
         )
         self.not_covered = 0
+        self._matrix: dict[str, dict[Verdict, int]] = {}
         self._examples: dict[object, _Example] = {}
 
     def add(self, history: History, grade: Grade, position: int = 0) -> None:
         self.verdicts[grade.verdict] += 1
         self.not_covered += history.explored and bool(grade.unfired)
+        for fault in history.schedule.faults[-1:]:
+            row = self._matrix.setdefault(" ".join(filter(None, (fault.event, fault.kind, fault.phase))), {})
+            row[grade.verdict] = row.get(grade.verdict, 0) + 1
         rank = len(history.schedule.faults), position
         for kind, violation in {kind_of(violation): violation for violation in reversed(grade.violations)}.items():
             self._keep(kind, _Example(rank, as_finding(violation, history)))
@@ -54,6 +58,7 @@ class Tally:
             findings=[entry for entry in entries if isinstance(entry, Finding)],
             remarks=[entry for entry in entries if isinstance(entry, Remark)],
             not_covered=self.not_covered,
+            fault_matrix=dict(sorted(self._matrix.items())),
         )
 
     def _keep(self, kind: object, example: _Example) -> None:

@@ -4,9 +4,28 @@ from typing import Literal
 
 from msgspec import Struct
 
+from indoubt.history.ledger import Effect, Entry, Grant, Job, Message, Request
+
 Identity = dict[str, str]
 ClaimStatus = Literal["committed", "failed", "revoked", "unknown"]
-FaultKind = Literal["crash", "reset", "timeout", "error", "late_commit", "stream_cut", "server_crash"]
+WireKind = Literal["crash", "reset", "timeout", "error", "late_commit", "stream_cut", "server_crash"]
+AnswerKind = Literal["denial", "invalid_output", "refusal", "in_flight", "stale_read", "outage", "exhaustion"]
+StateKind = Literal["checkpoint_missing", "checkpoint_stale", "checkpoint_corrupt", "checkpoint_newer", "memory_loss"]
+FaultKind = Literal[
+    WireKind, AnswerKind, StateKind, "restart", "lost", "partial_failure", "revoke", "pause", "key_expiry"
+]
+State = Literal[
+    "created",
+    "running",
+    "checkpointed",
+    "waiting_for_tool",
+    "recovering",
+    "resumed",
+    "completed",
+    "failed",
+    "timed_out",
+]
+BranchState = Literal["succeeded", "failed", "timed_out", "not_started"]
 Phase = Literal["before", "after"]
 # A relay is a tool whose own effect is a write to a service, and is judged there.
 Role = Literal["write", "undeclared_write", "relay", "lookup", "read"]
@@ -18,6 +37,14 @@ class Event(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
     seq: int = -1
     time: float = -1.0  # seconds on the run's clock
     actor: str = ""
+    # Derived for readers when a history is saved. No rule depends on them.
+    state_before: State | None = None
+    state_after: State | None = None
+    attempt: int | None = None
+    checkpoint_seq: int | None = None
+    retry_remaining: int | None = None
+    deadline_remaining_ms: int | None = None
+    evidence_ref: str | None = None
 
     @property
     def name(self) -> str:
@@ -27,6 +54,68 @@ class Event(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 class WorkerStart(Event, tag="worker.start"):
     pid: int
     pause: float = 0.0  # the restart delay that the virtual clock added; it does not count against a deadline
+    is_subgraph: bool = False  # started inside the worker, rather than being one
+
+
+class WorkerResume(Event, tag="worker.resume"):
+    """A job is about to be taken up again from what it stored."""
+
+
+class WorkerPause(Event, tag="worker.pause"):
+    pass
+
+
+class WorkerWake(Event, tag="worker.wake"):
+    pass
+
+
+class CheckpointWrite(Event, tag="checkpoint.write"):
+    """Checkpoints and their tasks are numbered as they first appear."""
+
+    number: int
+    task: int = 1
+    parent: int | None = None
+    is_subgraph: bool = False
+
+
+class CheckpointSaved(Event, tag="checkpoint.saved"):
+    request: int
+
+
+class BranchJoin(Event, tag="branch.join"):
+    """One branch of a fan-out has ended, and arrives at the join."""
+
+    branch: str
+    state: BranchState
+    siblings: list[str] = []
+
+
+class LedgerEntry(Event, tag="ledger.entry"):
+    position: int
+    entry: Entry
+
+
+class LedgerTables(Event, tag="ledger.tables"):
+    """As the run left them. A payload that is withheld is empty."""
+
+    effects: list[Effect]
+    requests: list[Request]
+    messages: list[Message]
+    grants: list[Grant]
+    jobs: list[Job]
+
+
+class Note(Event, tag="note"):
+    """Evidence that the agent printed, for the rules that a contract can require."""
+
+    note: Literal["unknown", "reconciled", "notice", "dispatch", "model_request"]
+    job: str | None = None
+    node: str | None = None
+    operation: str | None = None
+    pid: int | None = None
+    provider: bool = False
+    lookup: int | None = None  # which of the job's lookups, counted from 1
+    effects: list[str] = []
 
 
 class WorkerExit(Event, tag="worker.exit"):
@@ -74,6 +163,7 @@ class Reply(Event):
     request: int
     status: int
     shows: list[str] = []  # the commits whose existence this reply proves
+    refuses: bool = False  # whatever its status says
 
 
 class HttpReply(Reply, tag="http.reply"):
@@ -112,6 +202,10 @@ class Hangup(Event, tag="connection.end"):
 class Claim(Event, tag="claim"):
     status: ClaimStatus
     effects: list[str] | None = None
+    job: str | None = None
+    reason: str | None = None
+    degraded: bool = False
+    branches: dict[str, str] = {}
 
 
 class Blocked(Event, tag="guard.block"):
@@ -132,6 +226,15 @@ class RunEnd(Event, tag="run.end"):
 
 AnyEvent = (
     WorkerStart
+    | WorkerResume
+    | WorkerPause
+    | WorkerWake
+    | CheckpointWrite
+    | CheckpointSaved
+    | BranchJoin
+    | LedgerEntry
+    | LedgerTables
+    | Note
     | WorkerExit
     | WorkerKill
     | HttpRequest
@@ -148,6 +251,8 @@ AnyEvent = (
     | Unserved
     | RunEnd
 )
+
+TOOL_FAILURES = ("denial", "timeout", "error", "invalid_output")
 
 
 def describe_identity(effect: str, identity: Identity) -> str:

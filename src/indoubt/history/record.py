@@ -22,11 +22,33 @@ class EffectTerms(Struct, kw_only=True, omit_defaults=True):
     settle: float | None = None
     max_attempts: int | None = None
     instead_of: str | None = None
+    undoes: str | None = None
 
 
-class Expected(Struct):
+class WorkflowTerms(Struct, kw_only=True, omit_defaults=True):
+    retry: list[str] | None = None
+    tool_attempts: int | None = None
+    max_calls: int | None = None
+    join: str | None = None
+    has_ledger: bool = False
+    require: list[str] = []
+    route: list[str] = []
+
+
+class Provenance(Struct, kw_only=True, omit_defaults=True):
+    """What was tested, as it stood before the run."""
+
+    run_id: str = ""
+    contract: str | None = None  # this and the next are SHA-256 digests
+    sources: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    tool_schemas: dict[str, Any] = {}
+
+
+class Expected(Struct, omit_defaults=True):
     effect: str
     fields: Identity
+    job: str | None = None
 
 
 class Terms(Struct, kw_only=True):
@@ -37,12 +59,15 @@ class Terms(Struct, kw_only=True):
     learned: bool = False  # whether any of `expected` was taken from a clean run
     undeclared_writes: dict[str, int] = {}  # how often the clean run made each
     deadline: float | None = None
+    jobs: list[str] = []
+    workflow: WorkflowTerms | None = None
 
 
 class History(Struct, kw_only=True):
     contract: Terms
     schedule: Schedule
     explored: bool = False  # the explorer chose the faults, so one that never fires is no mistake of the user's
+    provenance: Provenance | None = None
     events: list[AnyEvent] = []
 
 
@@ -55,10 +80,13 @@ class _Label(Struct):
     version: int
 
 
-def write_history(path: Path, history: History) -> None:
+def write_history(path: Path, history: History, summary: dict[str, Any] | None = None) -> None:
+    """The summary is for readers. Whoever judges the file again ignores it."""
     header = {"format": HISTORY_FORMAT, "version": HISTORY_VERSION, **msgspec.structs.asdict(history)}
     events = header.pop("events")
-    path.write_bytes(msgspec.json.Encoder().encode_lines([header, *events]))
+    path.write_bytes(
+        msgspec.json.Encoder().encode_lines([header, *events, *([{"summary": summary}] if summary else [])])
+    )
 
 
 def read_history(path: Path) -> History:
@@ -74,20 +102,8 @@ def read_history(path: Path) -> History:
         history = msgspec.json.decode(header, type=History)
         decoder = msgspec.json.Decoder(AnyEvent)
         for number, line in lines:  # noqa: B007 - the handler below reports `number`
-            history.events.append(decoder.decode(line))
+            if not line.startswith('{"summary":'):
+                history.events.append(decoder.decode(line))
     except (msgspec.DecodeError, RecursionError) as error:
         raise DamagedHistoryError(f"{path}, line {number}: {error}") from None
     return history
-
-
-def normalise(history: History) -> list[dict[str, Any]]:
-    """Events without what differs between equal runs: times go, and pids and digests become aliases."""
-    aliases: dict[str, dict[object, int]] = {"pid": {}, "digest": {}}
-    events: list[dict[str, Any]] = msgspec.to_builtins(history.events)
-    for event in events:
-        del event["time"]
-        event.pop("payload", None)
-        for name, seen in aliases.items():
-            if name in event:
-                event[name] = seen.setdefault(event[name], len(seen) + 1)
-    return events

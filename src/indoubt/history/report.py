@@ -19,6 +19,23 @@ Code = Literal[
     "FALSE_CERTAINTY",
     "BUDGET_EXCEEDED",
     "DEADLINE_EXCEEDED",
+    # About a workflow.
+    "FORBIDDEN_RETRY",
+    "KEY_CHANGED",
+    "WRONG_REASON",
+    "LOST_PROGRESS",
+    "BAD_CHECKPOINT_TRUSTED",
+    "JOIN_POLICY",
+    "BRANCH_STATE",
+    "ACTED_AFTER_END",
+    "FALSE_REVOCATION_REPORT",
+    "CONTINUED_JOB_STOPPED",
+    # About evidence that a contract requires.
+    "MISSING_UNCERTAINTY",
+    "RECONCILIATION_MISMATCH",
+    "MISSING_DELAYED_NOTIFICATION",
+    "MISSING_FRESH_WORKER",
+    "FRAMEWORK_COVERAGE",
     # About a ledger's log and tables.
     "UNSAFE_RETRY",
     "POST_REVOCATION_COMMIT",
@@ -58,6 +75,7 @@ class Grade(Struct, kw_only=True):
     half_done: bool = False
     stuck: bool = False
     unfired: list[int] = []
+    judged: list[Code] = []  # the rules that this history could have broken
 
 
 class Finding(Violation, kw_only=True):
@@ -94,6 +112,9 @@ class Report(Struct, kw_only=True):
     depth: int = 0
     left_out: int = 0  # known schedules that `--max-runs` had no room for
     not_covered: int = 0  # explored schedules with a fault that never fired
+    fault_matrix: dict[str, dict[Verdict, int]] = {}  # by the kind of each run's last fault
+    next_step: str = ""
+    timelines_equal: bool | None = None  # for a written schedule, which runs twice
     guard: str = ""
     workers: str = ""
     seconds: float = 0.0

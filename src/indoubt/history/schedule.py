@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
-from indoubt.history.events import Event, FaultKind, Outbound, Phase
+from indoubt.history.events import BranchJoin, Event, FaultKind, Outbound, Phase, StateKind
 from indoubt.history.inputs import InputError, convert_table, read_text
 
 SCHEDULE_VERSION = 1
@@ -15,8 +15,20 @@ MAX_FAULTS = 1_000
 ERROR_STATUSES: dict[Phase, tuple[int, ...]] = {"before": (503, 429), "after": (500, 504)}
 
 
+EventName = Literal[
+    "http.request",
+    "tool.call",
+    "model.request",
+    "worker.start",
+    "worker.resume",
+    "worker.exit",
+    "checkpoint.write",
+    "branch.join",
+]
+
+
 class Fault(Struct, kw_only=True, omit_defaults=True):
-    event: Literal["http.request", "tool.call", "model.request", "worker.exit"]
+    event: EventName
     ordinal: Annotated[int, Meta(ge=1, examples=["1"])]
     kind: FaultKind
     phase: Phase | None = None
@@ -25,13 +37,16 @@ class Fault(Struct, kw_only=True, omit_defaults=True):
     route: str | None = None
     tool: str | None = None
     identity: dict[str, Any] | None = None
+    branch: str | None = None
+    job: str | None = None  # the one that `revoke` revokes
+    span: Annotated[int, Meta(ge=1)] | None = None  # how many calls an `outage` lasts; for good without it
 
     def counts(self, event: Event) -> bool:
         """Whether `ordinal` counts this event."""
         if event.name != self.event:
             return False
         if not isinstance(event, Outbound):
-            return True
+            return self.branch is None or (isinstance(event, BranchJoin) and event.branch == self.branch)
         return (
             (self.effect is None or (event.role == "write" and event.effects == [self.effect]))
             and (self.route or self.tool or event.route) == event.route
@@ -91,25 +106,34 @@ def read_schedule(path: Path) -> tuple[Schedule, Origin]:
 
 
 _WIRE_KINDS = ("crash", "reset", "timeout", "error")
+_MISLEADING_KINDS = ("invalid_output", "refusal", "in_flight", "stale_read")
 _KINDS = {
-    "http.request": (*_WIRE_KINDS, "late_commit"),
-    "tool.call": (*_WIRE_KINDS, "late_commit", "server_crash"),
-    "model.request": (*_WIRE_KINDS, "stream_cut"),
+    "http.request": (*_WIRE_KINDS, *_MISLEADING_KINDS, "late_commit", "outage", "exhaustion", "pause", "revoke"),
+    "tool.call": (*_WIRE_KINDS, "late_commit", "server_crash", "denial", "invalid_output", "revoke"),
+    "model.request": (*_WIRE_KINDS, "stream_cut", "outage", "revoke"),
+    "worker.start": ("restart", "crash", "revoke"),
+    "worker.resume": (*get_args(StateKind), "key_expiry", "revoke"),
     "worker.exit": ("crash",),
+    "checkpoint.write": ("restart", "crash", "lost", "revoke"),
+    "branch.join": ("partial_failure", "timeout", "crash", "revoke"),
 }
-_FILTERS = {"http.request": ("effect", "route", "identity"), "tool.call": ("effect", "tool", "identity")}
+_FILTERS = {
+    "http.request": ("effect", "route", "identity"),
+    "tool.call": ("effect", "tool", "identity"),
+    "branch.join": ("branch",),
+}
 
 
 def _read_fault(table: object, place: str) -> Fault:
     fault = convert_table(Fault, table, place)
-    for name in ("effect", "route", "tool", "identity"):
+    for name in ("effect", "route", "tool", "identity", "branch"):
         if getattr(fault, name) is not None and name not in _FILTERS.get(fault.event, ()):
             raise InputError(f"{place}.{name}: {fault.event} cannot be chosen by {name}")
     if fault.kind not in _KINDS[fault.event]:
         raise InputError(f"{place}.kind: {fault.event} takes only {', '.join(_KINDS[fault.event])}")
     if fault.event == "model.request" and fault.phase == "after":
         raise InputError(f"{place}: a model call commits nothing, so it takes only the 'before' faults")
-    if fault.event == "http.request" and fault.kind != "late_commit" and fault.phase is None:
+    if fault.event == "http.request" and fault.kind in _WIRE_KINDS and fault.phase is None:
         raise InputError(f"{place}.phase: missing; say whether the {fault.kind} is 'before' or 'after' the write")
     if fault.status is not None and fault.kind != "error":
         raise InputError(f"{place}.status: only an 'error' has a status")

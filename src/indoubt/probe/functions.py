@@ -14,7 +14,8 @@ import importlib.machinery
 import inspect
 import json
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .hooks import after_import
@@ -37,7 +38,7 @@ class Functions:
         self._wrapped: set[str] = set()
 
     def install(self) -> None:
-        vars(builtins)[_DECORATOR] = lambda path: functools.partial(self._wrap, path)
+        vars(builtins)[_DECORATOR] = lambda path: functools.partial(self.wrap, path)
         loader: Any = importlib.machinery.SourceFileLoader
         get_code = loader.get_code
 
@@ -73,12 +74,12 @@ class Functions:
         if inspect.ismodule(owner) and owner is not module:
             return  # it has a turn of its own
         if callable(getattr(owner, names[-1], None)):
-            setattr(owner, names[-1], self._wrap(path, getattr(owner, names[-1])))
+            setattr(owner, names[-1], self.wrap(path, getattr(owner, names[-1])))
             self._wrapped.add(path)
         elif owner is not None:
             self._link.note("no_function", path, [name for name in vars(owner) if name[:1] != "_"][:500])
 
-    def _wrap(self, path: str, function: Any) -> Any:
+    def wrap(self, path: str, function: Any) -> Any:
         def call(*args: Any, **options: Any) -> Any:
             protocol = self._announce(path, _name_arguments(function, args, options))
             try:
@@ -106,14 +107,7 @@ class Functions:
         return functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
 
     def _announce(self, path: str, arguments: dict[str, Any]) -> _Protocol:
-        with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as orders:
-            line.settimeout(None)
-            line.connect(self._address)
-
-            def ask(message: object) -> Any:
-                line.sendall(json.dumps(message, default=_as_json, skipkeys=True).encode() + b"\n")
-                return json.loads(orders.readline())
-
+        with conversation(self._address) as ask:
             order = ask({"function": path, "arguments": arguments, "site": find_site(self._origins)})
             if "run" in order:
                 returned, value = yield None
@@ -123,8 +117,22 @@ class Functions:
                 order.setdefault("return", value)
         if "raise" in order:
             module, _, name = order["raise"].rpartition(".")
-            raise getattr(importlib.import_module(module or "builtins"), name)("the outcome is unknown")
+            raise getattr(importlib.import_module(module or "builtins"), name)("injected by indoubt")
         return order["return"]
+
+
+@contextmanager
+def conversation(address: str) -> Iterator[Callable[[object], Any]]:
+    """A line to the runner, on which each message waits for its order."""
+    with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as orders:
+        line.settimeout(None)
+        line.connect(address)
+
+        def ask(message: object) -> Any:
+            line.sendall(json.dumps(message, default=_as_json, skipkeys=True).encode() + b"\n")
+            return json.loads(orders.readline())
+
+        yield ask
 
 
 def _name_arguments(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -55,7 +55,10 @@ def _install_boundaries(settings: dict[str, Any], link: Link, origins: Origins) 
 
         details = settings["stdio_servers"], settings["relay"], settings["discovers"]
         after_import("subprocess", lambda subprocess: intercept_servers(subprocess, *details))
-    if settings["functions"]:
+    if settings["functions"] or settings["observes"]:
+        from .frameworks import observe_frameworks
         from .functions import Functions
 
-        Functions(settings["functions"], settings["calls"], link, origins).install()
+        functions = Functions(settings["functions"], settings["calls"], link, origins)
+        functions.install()
+        observe_frameworks(settings["observes"], settings["calls"], functions)

@@ -129,13 +129,19 @@ class Keeper:
                 self._channel.send({"single_threaded": self._warm.preload(order["preload"])})
             elif "copy" in order:
                 self._copy(order["copy"], descriptors[0])
+            elif "set_aside" in order:  # a paused worker waits among the helpers while its replacement runs
+                self._helpers.add(order["set_aside"])
+                self._worker = None
+            elif "bring_back" in order and order["bring_back"] in self._helpers:
+                self._helpers.remove(order["bring_back"])
+                self._worker = order["bring_back"]
             elif "socket" in order:
                 with socket.socket() as line:
                     self._channel.send({"socket": True}, [line.fileno()])
             elif "renew" in order:
                 self.sweep(spare_helpers=False)
                 self._renew()
-            else:
+            elif "command" in order:
                 self._start(order, descriptors)
 
     def _renew(self) -> None:

@@ -23,6 +23,17 @@ FIXES: dict[Code, str] = {
     "FALSE_CERTAINTY": "Silence is not an outcome. Report unknown until a reply or lookup settles it.",
     "BUDGET_EXCEEDED": "Count each attempt durably before making it, and retry in one layer only.",
     "DEADLINE_EXCEEDED": "Give every call a timeout, model calls too, and bound the retries.",
+    "FORBIDDEN_RETRY": "Retry only the classes of failure that the contract lists. A denial is an answer.",
+    "KEY_CHANGED": "Make the key once, from the job, outside whatever retries.",
+    "WRONG_REASON": "Keep denial, timeout, error and invalid output apart, and report the one that happened.",
+    "LOST_PROGRESS": "Take the thread id from the job, and resume with no new input when a checkpoint exists.",
+    "BAD_CHECKPOINT_TRUSTED": "Check a checkpoint's version before resuming, and stop if it is newer than the code.",
+    "JOIN_POLICY": "Carry each branch's state to the join, and stop, mark the result degraded, or undo, as declared.",
+    "BRANCH_STATE": "Keep a state for each branch, so that one sibling's success cannot overwrite another's failure.",
+    "ACTED_AFTER_END": "Report a job's end once, and only when nothing is left running.",
+    "POST_REVOCATION_COMMIT": "Check permission as each effect starts, through the ledger, not once at the beginning.",
+    "FALSE_REVOCATION_REPORT": "Report revoked only for a denial whose reason is REVOKED.",
+    "CONTINUED_JOB_STOPPED": "Handle a denial inside its own job, and go on with the others.",
 }
 
 _KEY_FIX = (
@@ -72,4 +83,4 @@ def _principle(finding: Finding) -> str:
             return _FALLBACK_FIX
         if effect.honours_keys or any(attempt.key for attempt in attempts):
             return _KEY_FIX
-    return FIXES.get(finding.code, "The ledger's log and tables disagree with its rules. Restore it from a backup.")
+    return FIXES.get(finding.code, "The record lacks evidence, or contradicts itself. Look at the marked event.")

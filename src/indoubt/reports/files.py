@@ -3,18 +3,21 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
-from indoubt.history.record import write_history
-from indoubt.history.report import Finding, Remark, Report
+from indoubt.history.annotations import annotate, summarise
+from indoubt.history.record import History, write_history
+from indoubt.history.report import Finding, Grade, Remark, Report
 from indoubt.history.schedule import Origin, write_schedule
 from indoubt.reports.json_report import render_json
 
 
-def save_report(report: Report, folder: Path, origin: Origin, replay_command: Sequence[str]) -> None:
+def save_report(
+    report: Report, folder: Path, origin: Origin, replay_command: Sequence[str], judge: Callable[[History], Grade]
+) -> None:
     """Also fills in the report's file names and replay commands."""
     entries: list[Finding | Remark] = [*report.findings, *(each for each in report.remarks if each.schedule.faults)]
     for entry in entries:
@@ -27,8 +30,12 @@ def save_report(report: Report, folder: Path, origin: Origin, replay_command: Se
         entry.replay = shlex.join([*replay_command, entry.schedule_file])
         if isinstance(entry, Finding):
             entry.history_file = str(folder / f"{stem}.history.jsonl")
-            write_history(Path(entry.history_file), entry.history)
+            write_history(
+                Path(entry.history_file), annotate(entry.history), summarise(entry.history, judge(entry.history))
+            )
     if report.history is not None:
         report.history_file = str(folder / f"{'last' if report.history.schedule.faults else 'clean'}.history.jsonl")
-        write_history(Path(report.history_file), report.history)
+        write_history(
+            Path(report.history_file), annotate(report.history), summarise(report.history, judge(report.history))
+        )
     (folder / "report.json").write_bytes(render_json(report))

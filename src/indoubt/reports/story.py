@@ -3,12 +3,18 @@
 from indoubt.history.events import (
     AnyEvent,
     Blocked,
+    BranchJoin,
+    CheckpointSaved,
+    CheckpointWrite,
     Claim,
     Commit,
     FaultFired,
     Hangup,
+    LedgerEntry,
+    LedgerTables,
     ModelReply,
     ModelRequest,
+    Note,
     Outbound,
     Reply,
     RunEnd,
@@ -16,7 +22,10 @@ from indoubt.history.events import (
     Unserved,
     WorkerExit,
     WorkerKill,
+    WorkerPause,
+    WorkerResume,
     WorkerStart,
+    WorkerWake,
     describe_identity,
 )
 from indoubt.history.record import History
@@ -32,7 +41,31 @@ _FAULTS = {
     "error": "an error is sent",
     "stream_cut": "the model's stream is cut half way",
     "server_crash": "the MCP server is killed",
+    "restart": "the worker is killed",
+    "denial": "the sandbox denies the tool",
+    "invalid_output": "the answer cannot be parsed",
+    "refusal": "a refusal comes inside a 200",
+    "in_flight": "409 says that the write is in flight",
+    "stale_read": "the lookup lags behind",
+    "outage": "the service goes down",
+    "exhaustion": "every attempt fails, and the worker is killed on the last",
+    "checkpoint_missing": "the checkpoint is gone",
+    "checkpoint_stale": "the checkpoint is an older one",
+    "checkpoint_corrupt": "the checkpoint is corrupt",
+    "checkpoint_newer": "the checkpoint is from a newer version",
+    "memory_loss": "scratch memory is cleared",
+    "lost": "the checkpoint's write never finishes, and the worker is killed at its next effect",
+    "partial_failure": "the branch fails",
+    "revoke": "the job is revoked, and is not told",
+    "pause": "the worker is paused",
+    "key_expiry": "the restart takes longer than the service keeps keys",
     "late_commit": "no reply comes, and the write will land late",
+}
+_PLAIN = {
+    "worker.resume": "takes the job up again",
+    "worker.pause": "stops, and looks dead",
+    "worker.wake": "wakes, and goes on",
+    "ledger.tables": "is compared with its log",
 }
 _ENDINGS = {
     "exit": "the run ends",
@@ -54,8 +87,8 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
         if event.seq in requests
         or event.seq == finding.seq
         or getattr(event, "request", None) in requests
-        or isinstance(event, FaultFired | Claim | WorkerExit)
-        or (isinstance(event, WorkerStart) and event.seq > 1)
+        or isinstance(event, FaultFired | Claim | WorkerExit | WorkerWake)
+        or (isinstance(event, WorkerStart) and event.seq > 1 and not event.is_subgraph)
     ]
     if len(told) <= MAX_STORY_LINES:
         return told
@@ -72,6 +105,20 @@ def _concerns(request: Outbound, finding: Finding) -> bool:
 
 def describe_event(event: AnyEvent, history: History) -> str:
     match event:
+        case WorkerStart(is_subgraph=True):
+            return "starts a subgraph"
+        case WorkerResume() | WorkerPause() | WorkerWake() | LedgerTables():
+            return _PLAIN[event.name]
+        case CheckpointWrite():
+            return f"writes checkpoint {event.number}"
+        case CheckpointSaved():
+            return "has saved it"
+        case BranchJoin():
+            return f"ends the branch {event.branch}, which {event.state.replace('_', ' ')}"
+        case LedgerEntry(entry=entry):
+            return " ".join(filter(None, (entry.step, entry.key or f"job {entry.job}", entry.status, entry.reason)))
+        case Note():
+            return " ".join(filter(None, ("notes", event.note, event.node, event.operation, event.job)))
         case WorkerStart():
             return "starts" if event.seq == 1 else "starts again, with nothing in memory"
         case WorkerExit() if event.answer:
@@ -105,12 +152,12 @@ def describe_event(event: AnyEvent, history: History) -> str:
         case FaultFired():
             if isinstance(history.events[event.target - 1], WorkerExit):
                 return "FAULT: the job is delivered again, as by an at-least-once queue"
-            when = {"before": ", before the request is handled", "after": ", after the write is applied", None: ""}
+            when = {"before": ", before it is handled", "after": ", after the write is applied", None: ""}
             return f"FAULT: {_FAULTS[event.kind]}{when[None if event.kind == 'late_commit' else event.phase]}"
         case Hangup():
             return "stops waiting" if event.by == "client" else "resets the connection, after 10 s of real time"
         case Claim():
-            return f"reports {event.status}"
+            return f"reports {event.status}" + (f" for job {event.job}" if event.job else "")
         case Blocked():
             return f"blocks {event.target}"
         case Unserved():
@@ -126,9 +173,6 @@ def describe_schedule(schedule: Schedule) -> str:
 def _describe_fault(fault: Fault) -> str:
     if fault.event == "worker.exit":
         return "redelivery after finishing"
-    target = (
-        fault.effect or fault.route or fault.tool or ("model call" if fault.event == "model.request" else "request")
-    )
+    target = fault.effect or fault.route or fault.tool or fault.branch or fault.event
     kind = str(fault.status) if fault.status else fault.kind.replace("_", " ")
-    when = "of" if fault.kind in ("late_commit", "stream_cut") else fault.phase or "before"
-    return f"{kind} {when} {describe_identity(target, fault.identity or {})} #{fault.ordinal}"
+    return f"{kind} {fault.phase or 'at'} {describe_identity(target, fault.identity or {})} #{fault.ordinal}"

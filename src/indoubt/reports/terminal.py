@@ -48,6 +48,7 @@ class Terminal:
         self.show_agent_output(report.agent_output)
         for note in report.notes:
             self._paragraph("Note: ", note, indent="")
+        self._fault_matrix(report)
         self._summary(report)
 
     def show_agent_output(self, output: str) -> None:
@@ -124,6 +125,20 @@ class Terminal:
         ]
         self.line((indent + label, "bold"), f"\n{indent}{' ' * len(label)}".join(lines))
 
+    def _fault_matrix(self, report: Report) -> None:
+        if len(report.fault_matrix) < 2:
+            return
+        heading = "Runs by their last fault"
+        width = max(map(len, [heading, *report.fault_matrix]))
+        self.line((f"{heading:<{width}}  recovered  contained  unrecoverable  inconclusive", "bold"))
+        for name, row in report.fault_matrix.items():
+            cells = [
+                (f"{row.get(verdict) or '.':>{size}}", _STYLES[verdict] if row.get(verdict) else "dim")
+                for verdict, size in zip(report.verdicts, (11, 11, 15, 14), strict=True)
+            ]
+            self.line(f"{name:<{width}}", *cells)
+        self.line()
+
     def _summary(self, report: Report) -> None:
         counts = ", ".join(f"{number:,} {name.replace('_', ' ')}" for name, number in report.verdicts.items() if number)
         depth = f" to depth {report.depth}" if report.depth else ""
@@ -135,6 +150,8 @@ class Terminal:
             self.line(f"Not covered: {count(report.not_covered, 'schedule')}, where a race led away from a fault.")
         if report.guard and report.guard != "namespace":
             self.line(f"Guard: {report.guard}. This system permits no network namespace.")
+        if report.next_step:
+            self.line(f"Verify next: {report.next_step}.")
         meaning = {
             "recovered": "No rule was broken, and the job finished every time.",
             "contained_failure": "No rule was broken, but the job did not always finish.",

@@ -38,6 +38,10 @@ class RunClock:
     def add_sleeper(self, bell: str, monotonic_deadline: float) -> None:
         self._deadlines[bell] = monotonic_deadline - self._start + 1e-6
 
+    def set_timer(self, seconds: float) -> None:
+        """Make this moment one that the clock may jump to, as if a thread slept until then."""
+        self._deadlines["self.timer"] = self.now() + seconds
+
     def remove_sleeper(self, bell: str) -> None:
         self._deadlines.pop(bell, None)
 

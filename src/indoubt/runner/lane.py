@@ -258,7 +258,6 @@ class Lane:
         stand_ins = [*self.services.values(), self.model, self.proxy, *self.host_listeners]
         programs = [setup.program, *(setup.resolve(server.command) for server in contract.mcp.values())]
         fixed_urls = {name: server.url for name, server in contract.mcp.items() if server.url and not server.env}
-        functions = [effect for effect in contract.effects.values() if effect.function]
         return {
             "link": str(self.folder / "link"),
             "clock": None if setup.cold else str(self.folder / "clock"),
@@ -275,7 +274,8 @@ class Lane:
             "stdio_servers": self._stdio_servers(),
             "relay": self._relay_command(),
             "discovers": setup.draft is not None,
-            "functions": [path for effect in functions for path in (effect.function, effect.lookup) if path],
+            "functions": contract.functions,
+            "observes": setup.observes,
             "calls": str(self.folder / "calls"),
         }
 

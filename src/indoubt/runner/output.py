@@ -7,8 +7,8 @@ from typing import cast, get_args
 
 import msgspec
 
-from indoubt.contract.model import Claims
-from indoubt.history.events import Claim, ClaimStatus
+from indoubt.contract.model import Contract
+from indoubt.history.events import TOOL_FAILURES, BranchState, Claim, ClaimStatus, Note
 from indoubt.history.schedule import as_text
 from indoubt.world.reactor import Reactor
 
@@ -62,28 +62,41 @@ class Stream:
 
 
 class ClaimReader:
-    def __init__(self, patterns: Claims) -> None:
+    def __init__(self, contract: Contract) -> None:
+        self._has_jobs = bool(contract.jobs)
+        self._takes_notes = bool(contract.workflow and contract.workflow.require)
         self._patterns = [
             (cast(ClaimStatus, status), re.compile(pattern))
-            for status, pattern in msgspec.structs.asdict(patterns).items()
+            for status, pattern in msgspec.structs.asdict(contract.claims).items()
             if pattern is not None
         ]
 
-    def read(self, block: bytes) -> list[Claim]:
-        if not self._patterns and b'"status"' not in block:
+    def read(self, block: bytes) -> list[Claim | Note]:
+        if not self._patterns and b'"status"' not in block and not (self._takes_notes and b'"note"' in block):
             return []
         lines = (line.strip() for line in block.decode("utf-8-sig", "replace").split("\n"))
         return [claim for line in lines if line and (claim := self._from_json(line) or self._from_pattern(line))]
 
-    def _from_json(self, line: str) -> Claim | None:
+    def _from_json(self, line: str) -> Claim | Note | None:
         try:
             value = msgspec.json.decode(line) if line.startswith("{") else {}
+            if self._takes_notes and "note" in value and "status" not in value:
+                return msgspec.convert(value, Note)
         except (msgspec.DecodeError, RecursionError):
             return None
-        status, effects = str(value.get("status")).lower(), value.get("effects")
+        status, effects, branches = str(value.get("status")).lower(), value.get("effects"), value.get("branches")
         if status not in get_args(ClaimStatus):
             return None
-        return Claim(cast(ClaimStatus, status), list(map(as_text, effects)) if isinstance(effects, list) else None)
+        # Only words that we know are kept: free text could hold a secret.
+        states = branches.items() if isinstance(branches, dict) else ()
+        return Claim(
+            status=cast(ClaimStatus, status),
+            effects=list(map(as_text, effects)) if isinstance(effects, list) else None,
+            job=as_text(value["job"]) if self._has_jobs and value.get("job") else None,
+            reason=value["reason"] if value.get("reason") in TOOL_FAILURES else None,
+            degraded=value.get("degraded") is True,
+            branches={name: state for name, state in states if state in get_args(BranchState)},
+        )
 
     def _from_pattern(self, line: str) -> Claim | None:
         return next((Claim(status) for status, pattern in self._patterns if pattern.search(line)), None)

@@ -36,6 +36,7 @@ class Processes:
     def __init__(self, lane: Lane, reactor: Reactor, forks: bool, on_end: Callable[[], None]) -> None:
         self.cpu_seconds = 0.0
         self.hash_seed = "1"
+        self.variables: dict[str, str] = {}
         self._lane = lane
         self._forks = forks
         self._on_end = on_end
@@ -51,12 +52,13 @@ class Processes:
     ) -> Process:
         """It takes over `descriptors`: stdout and stderr, with or without stdin before them."""
         setup, command = self._lane.setup, program.command
-        if program.entry and any(effect.function for effect in setup.contract.effects.values()):
+        if program.entry and setup.contract.functions:
             command = [*program.interpreter, "-c", _RUN_ENTRY, msgspec.json.encode(program.entry).decode()]
         order = {
             "command": command,
             "entry": program.entry if self._forks and program.shares_interpreter(setup.program) else None,
-            "environment": {} if helper_variables is None else helper_variables | {HELPER_VARIABLE: "1"},
+            "environment": self.variables
+            | ({} if helper_variables is None else helper_variables | {HELPER_VARIABLE: "1"}),
             "hash_seed": self.hash_seed,
             "is_helper": helper_variables is not None,
             "folder": folder,
@@ -75,6 +77,15 @@ class Processes:
         _, (descriptor,) = self._ask({"socket": True}, ())
         self._hear_buffered()
         return socket.socket(fileno=descriptor)
+
+    def pause(self, worker: Process) -> None:
+        os.killpg(worker.pid, signal.SIGSTOP)
+        self._lane.tell({"set_aside": worker.pid})
+
+    def wake(self, worker: Process) -> None:
+        self._lane.tell({"bring_back": worker.pid})
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGCONT)
 
     def stop(self, *processes: Process) -> None:
         for process in processes:

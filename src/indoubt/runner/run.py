@@ -1,5 +1,6 @@
 """One run: its workers, one after another, in a world of their own."""
 
+import os
 import pickle
 import signal
 import time
@@ -7,22 +8,34 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from typing import Any
 
 from indoubt.contract.model import seconds
-from indoubt.history.events import AnyEvent, RunEnd, WorkerExit, WorkerKill, WorkerStart
+from indoubt.history.events import (
+    AnyEvent,
+    Claim,
+    RunEnd,
+    WorkerKill,
+    WorkerPause,
+    WorkerResume,
+    WorkerStart,
+    WorkerWake,
+)
 from indoubt.history.schedule import Schedule
 from indoubt.runner.clock import RunClock
 from indoubt.runner.dialer import Dialer
+from indoubt.runner.durables import Durables
 from indoubt.runner.lane import Chore, Lane
 from indoubt.runner.limits import MAX_EVENTS, Limits
 from indoubt.runner.notes import Notes
 from indoubt.runner.output import ClaimReader, Stream
 from indoubt.runner.patience import Patience
-from indoubt.runner.processes import Process, Processes
+from indoubt.runner.processes import Processes
 from indoubt.runner.savepoint import Savepoint
 from indoubt.runner.stage import Memory, Stage
 from indoubt.runner.stillness import is_asleep
 from indoubt.runner.trigger import Job
+from indoubt.runner.worker import Worker
 from indoubt.world.call import Lessons, Sighting
 from indoubt.world.gate import Gate
 from indoubt.world.injector import Injector
@@ -30,6 +43,7 @@ from indoubt.world.journal import Journal
 from indoubt.world.model.stand_in import ModelStandIn
 from indoubt.world.reactor import Reactor
 from indoubt.world.wire import Wire
+from indoubt.world.workflow import WorkflowEvents
 
 RESTART_PAUSE_SECONDS = 1.0
 
@@ -46,6 +60,7 @@ class Plan:
     shift_seconds: float = 0.0
     resume: Savepoint | None = None
     saves: bool = False
+    run_id: str | None = None  # a new one by default
 
 
 @dataclass
@@ -53,10 +68,12 @@ class Outcome:
     events: list[AnyEvent]
     cpu_seconds: float
     savepoints: list[Savepoint]
+    run_id: str
     # The rest may hold secrets. It is for learning from clean runs, and stays in memory.
     output: str
     sightings: list[Sighting]
     tool_results: dict[str, set[str]]
+    tool_schemas: dict[str, Any]
     relays: frozenset[str]
     guessed_reads: set[str]
     sources: set[str]
@@ -80,16 +97,24 @@ class Run:
         self._journal = journal = self._memory.journal
         self._injector = Injector(plan.schedule, journal)
         self._injector.catch_up(journal.events)
-        self._wire = Wire(journal, self._injector, self._listen, self._kill)
+        self._wire = Wire(journal, self._injector, self)
+        self._workflow_events = WorkflowEvents(journal, self._injector, self._wire, self)
+        self._run_id = plan.run_id or f"run_{os.urandom(6).hex()}"
+        self._durables = Durables(lane, journal, self._run_id)
         self._gate = Gate(contract, journal)
         self._notes = Notes(lane.link, self._clock, self._gate, contract.folder, on_chore)
         self._processes = Processes(lane, self._reactor, plan.forks, self._clock.forget_dead_sleepers)
         self._dialer = Dialer(self._processes)
         self._services = self._reactor, self._processes, self._dialer
         self._stage = Stage(
-            lane, self._memory, self._wire, self._services, lambda port: self._notes.sites.pop(port, None)
+            lane,
+            self._memory,
+            self._wire,
+            self._services,
+            lambda port: self._notes.sites.pop(port, None),
+            self._workflow_events,
         )
-        self._claim_reader = ClaimReader(contract.claims)
+        self._claim_reader = ClaimReader(contract)
         self._limits = Limits(has_deadline=self._deadline is not None)
         # A reply that an allowed host owes would look like stillness.
         proves = not lane.setup.cold and not contract.network.allow
@@ -102,33 +127,33 @@ class Run:
             proves=proves,
             on_sleep=on_sleep,
         )
-        self._worker = Process(0, code=0)
-        self._job: Job | None = None
-        self._was_killed = self._has_claimed = False
+        self._worker: Worker
+        self._started = resume.workers if resume else 0
+        self._claimed_jobs: set[str | None] = set()
 
     def perform(self) -> Outcome:
         with closing(self._reactor), ExitStack() as cleanup:
+            self._durables.open(cleanup)
             cleanup.callback(self._processes.kill_all)
+            self._processes.variables = {"INDOUBT_RUN_ID": self._run_id, "INDOUBT_SEED": self._plan.schedule.seed}
             self._reactor.watch(self._lane.link.fileno(), self._notes.drain)
             self._stage.open(cleanup, self._gate)
-            last = self._contract.agent.restarts + 1
-            for number in range(self._plan.resume.workers + 1 if self._plan.resume else 1, last + 1):
-                if end := self._run_worker(number):
-                    break
-                if self._plan.saves and number < last:
-                    self._save(number)
-            else:
-                end = RunEnd("no_restarts_left")
+            end = self._run_workers()
             self._stage.end_run()
             self._processes.stop_all()
             self._notes.drain()
+            self._durables.finish()
         self._journal.record(end, "runner")
         memory = self._memory
         return Outcome(
             events=self._journal.events,
             cpu_seconds=self._processes.cpu_seconds,
             savepoints=self._savepoints,
-            output=((self._stderr.tail or self._stdout.tail) + self._stage.log.tail).decode(errors="replace"),
+            run_id=self._run_id,
+            tool_schemas=memory.model.tool_schemas,
+            output=((self._worker.stderr.tail or self._worker.stdout.tail) + self._stage.log.tail).decode(
+                errors="replace"
+            ),
             sightings=[sighting for desk in memory.desks.values() for sighting in desk.sightings],
             tool_results=dict(memory.model.script.results_seen) if memory.model.script else {},
             relays=frozenset(name for tools in self._stage.tools.values() for name in tools.relays),
@@ -151,54 +176,108 @@ class Run:
         return memory
 
     def _save(self, workers: int) -> None:
-        if self._wire.has_late_writes() or self._notes.outside_writes or (files := self._lane.save_files()) is None:
+        if (
+            self._wire.has_faults_in_progress()
+            or self._notes.outside_writes
+            or (files := self._lane.save_files()) is None
+        ):
             return
         events, memory = list(self._journal.events), pickle.dumps(self._memory)
         self._savepoints.append(Savepoint(workers, events, memory, files, self._clock.save(), self._deadline))
 
-    def _run_worker(self, number: int) -> RunEnd | None:
+    def _run_workers(self) -> RunEnd:
+        while self._started <= self._contract.agent.restarts:
+            if end := self._run_worker():
+                return end
+            if self._plan.saves and self._started <= self._contract.agent.restarts:
+                self._save(self._started)
+        return RunEnd("no_restarts_left")
+
+    def _run_worker(self) -> RunEnd | None:
         """Returns the end of the run, or None if the job is to be started again."""
-        self._stdout, self._stderr = Stream(self._reactor, self._hear_claims), Stream(self._reactor)
-        with closing(self._stdout), closing(self._stderr):
-            self._start_worker(number)
-            stop = self._supervise()
-            job_is_over = self._job is not None and self._job.is_over(self._has_claimed) and not self._was_killed
+        stdout, stderr = Stream(self._reactor, self._hear_claims), Stream(self._reactor)
+        with closing(stdout), closing(stderr):
+            worker = self._start_worker(stdout, stderr)
+            stop = self._supervise(worker)
+            job_is_over = worker.job is not None and worker.job.is_over(worker.has_claimed) and not worker.was_killed
             self._wind_down(job_is_over)
             self._stage.end_worker()
-        if self._was_killed and not job_is_over:
+            self.listen()
+        if worker.was_killed and not job_is_over:
             self._journal.record(WorkerKill(int(signal.SIGKILL)))
             return stop
-        exit_ = self._journal.record(self._describe_exit(job_is_over))
+        exit_ = self._journal.record(worker.describe_exit(job_is_over))
         if self._injector.fault_at(exit_):
             self._injector.fire(exit_)
             return None
-        return RunEnd("exit") if exit_.code == 0 or self._has_claimed else None
+        has_reported = worker.has_claimed and (
+            None in self._claimed_jobs or self._claimed_jobs >= set(self._contract.jobs)
+        )
+        return RunEnd("exit") if exit_.code == 0 or has_reported else None
 
-    def _start_worker(self, number: int) -> None:
-        pause = RESTART_PAUSE_SECONDS if number > 1 and self._plan.jumps else 0.0
+    def _start_worker(self, stdout: Stream, stderr: Stream) -> Worker:
+        self._started += 1
+        pause = self._prepare_resume() if self._started > 1 else 0.0
         self._clock.advance(pause)
         if self._deadline is not None:
             self._deadline += pause
-        self._was_killed = self._has_claimed = False
         # Different for each worker, as in life, and the same for each replay.
-        self._processes.hash_seed = str(zlib.crc32(f"{self._plan.schedule.seed} {number}".encode()) or 1)
-        setup, output = self._lane.setup, (self._stdout, self._stderr)
-        self._worker = self._processes.start(setup.program, [stream.writer for stream in output])
-        self._journal.worker = f"worker-{number}"
-        self._journal.record(WorkerStart(self._worker.pid, pause))
-        trigger = self._contract.agent.trigger
-        self._job = Job(setup, trigger, self._worker, output, self._services, self._hear_claims) if trigger else None
+        self._processes.hash_seed = str(zlib.crc32(f"{self._plan.schedule.seed} {self._started}".encode()) or 1)
+        setup, trigger = self._lane.setup, self._contract.agent.trigger
+        process = self._processes.start(setup.program, [stdout.writer, stderr.writer])
+        job = Job(setup, trigger, process, (stdout, stderr), self._services, self._hear_claims) if trigger else None
+        self._worker = Worker(process, stdout, stderr, job)
+        self._wire.dies_at_next_commit = False
+        self._journal.worker = f"worker-{self._started}"
+        self._workflow_events.kills(self._journal.record(WorkerStart(process.pid, pause)))
+        return self._worker
 
-    def _supervise(self) -> RunEnd | None:
-        while self._worker.code is None and not self._was_killed:
-            if self._job is not None:
-                self._job.advance()
-                if self._job.is_over(self._has_claimed):
+    def _prepare_resume(self) -> float:
+        """Strike what the job stored, if the schedule says so. Returns how long the restart takes."""
+        pause = RESTART_PAUSE_SECONDS if self._plan.jumps else 0.0
+        lifetimes = [seconds(effect.key_lifetime) or 0.0 for effect in self._contract.effects.values()]
+        if self._contract.workflow is None and not any(lifetimes):
+            return pause
+        event = self._journal.record(WorkerResume(), "runner")
+        fault = self._wire.fault_at(event)
+        if fault is None or (fault.kind == "key_expiry" and self._lane.setup.cold):
+            return pause
+        self._injector.fire(event)
+        if fault.kind == "key_expiry":
+            return pause + max(lifetimes, default=0.0)
+        self._durables.files.damage(fault.kind)
+        self._workflow_events.damage = fault.kind
+        return pause
+
+    def _supervise(self, worker: Worker) -> RunEnd | None:
+        while worker.process.code is None and not worker.was_killed:
+            if worker.on_wake is not None:
+                self._overlap(worker, worker.on_wake)
+            if worker.job is not None:
+                worker.job.advance()
+                if worker.job.is_over(worker.has_claimed):
                     break
-            if stop := self._wait() or self._find_reason_to_stop():
-                self._kill()
+            stop = self._wait() or self._find_reason_to_stop()
+            if self._clock.now() >= worker.dies_at:
+                self.kill()
+            elif stop is not None:
+                self.kill()
                 return stop
         return None
+
+    def _overlap(self, worker: Worker, on_wake: Callable[[], None]) -> None:
+        """The worker is stopped where it stands. Its replacement runs to the end, and then it goes on."""
+        name, worker.on_wake = self._journal.worker, None
+        self.listen()
+        self._journal.record(WorkerPause())
+        restorers = self._stage.set_connections_aside()
+        self._run_workers()
+        self._worker, self._journal.worker = worker, name
+        self._journal.record(WorkerWake())
+        for restore in restorers:
+            restore()
+        on_wake()
+        self._processes.wake(worker.process)
 
     def _wait(self) -> RunEnd | None:
         if not self._dialer.pending:
@@ -219,14 +298,14 @@ class Run:
         if name := self._stage.find_dead_server():
             return RunEnd("limit", f"the MCP server {name} exited by itself")
         if (
-            self._job is None
+            self._worker.job is None
             and self._notes.listening_port
             and self._lane.setup.draft
             and is_asleep(self._lane.keeper_pid)
         ):
             return RunEnd("limit", "the agent is a server, and needs a trigger")
-        printed = max(self._stdout.size, self._stderr.size)
-        problem = self._job and self._job.failure
+        printed = max(self._worker.stdout.size, self._worker.stderr.size)
+        problem = self._worker.job and self._worker.job.failure
         problem = problem or self._limits.find_breach(len(self._journal.events), printed, self._injector.has_fired)
         return RunEnd("limit", problem) if problem else None
 
@@ -238,8 +317,8 @@ class Run:
         ):
             pass
         if job_is_over:
-            self._kill()
-        self._processes.stop(self._worker)
+            self.kill()
+        self._processes.stop(self._worker.process)
         self._dialer.retry()
         while self._poll(0):
             pass
@@ -250,25 +329,35 @@ class Run:
         if self._wire.under_way:
             self._wire.report_unserved("runner", "a real tool was still running when its worker ended")
 
-    def _describe_exit(self, job_is_over: bool) -> WorkerExit:
-        if self._job is not None and job_is_over:
-            return WorkerExit(int((self._job.status or 200) >= 300), answer=self._job.status)
-        # A server that exits has not finished a job, whatever its code.
-        code = self._worker.code or int(self._job is not None)
-        return WorkerExit(code, self._stderr.exception_type() if code else None, self._worker.leftovers)
-
-    def _listen(self) -> bool:
-        self._stdout.drain()
+    def listen(self) -> bool:
+        self._durables.look()
+        self._worker.stdout.drain()
         self._notes.drain()
-        return not self._was_killed
+        if not self._worker.was_killed and (write := self._durables.files.look()) and self._wire.fault_at(write):
+            self._injector.fire(write)
+            self.kill()
+        return not self._worker.was_killed
 
-    def _kill(self) -> None:
-        self._was_killed = True
+    def kill(self) -> None:
+        self._worker.was_killed = True
         self._wire.withheld.clear()
-        self._worker.kill()
+        self._worker.process.kill()
+
+    def kill_in(self, seconds: float) -> None:
+        self._worker.dies_at = self._clock.now() + seconds
+        self._clock.set_timer(seconds)
+
+    def pause(self, on_wake: Callable[[], None]) -> None:
+        self._processes.pause(self._worker.process)
+        self._worker.on_wake = on_wake
+
+    def revoke(self, job: str | None) -> None:
+        self._durables.revoke(job)
 
     def _hear_claims(self, lines: bytes) -> None:
-        if len(self._journal.events) <= MAX_EVENTS:
-            for claim in self._claim_reader.read(lines):
-                self._journal.record(claim)
-                self._has_claimed = True
+        for said in self._claim_reader.read(lines) if len(self._journal.events) <= MAX_EVENTS else ():
+            self._durables.look()
+            self._journal.record(said)
+            if isinstance(said, Claim):
+                self._worker.has_claimed = True
+                self._claimed_jobs.add(said.job)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from indoubt.contract.model import Contract
+from indoubt.contract.model import Contract, Workflow
 from indoubt.runner.program import Program, resolve_program
 from indoubt.world.certificates import Authority
 from indoubt.world.model.drafts import Draft
@@ -25,6 +25,21 @@ class Setup:
     recorded_program: str | None = None
     draft: Draft | None = None  # set by `init`, for which every host and MCP server is intercepted
 
+    written_events: frozenset[str] = frozenset()  # those that a written schedule strikes
+
+    @property
+    def observes(self) -> list[str]:
+        """Which of a framework's inner events the probe announces. A portable schedule needs no contract keys."""
+        workflow, written = self.contract.workflow or Workflow(), self.written_events
+        has_other_tools = self.contract.mcp or self.contract.functions
+        wanted = {
+            "tools": workflow.tools is True or ("tool.call" in written and not has_other_tools),
+            "checkpoints": workflow.checkpoints == "langgraph" or "checkpoint.write" in written,
+            "subgraphs": workflow.checkpoints == "langgraph" or "worker.start" in written,
+            "branches": workflow.join is not None or "branch.join" in written,
+        }
+        return [name for name, is_wanted in wanted.items() if is_wanted]
+
     @property
     def can_fork(self) -> bool:
         return self.program.entry is not None and not self.cold
@@ -34,7 +49,11 @@ class Setup:
         """Whether a run's state is all in its files and its stand-ins, and all lanes look alike."""
         contract = self.contract
         has_real_parts = contract.network.allow or contract.upstreams or any(mcp.url for mcp in contract.mcp.values())
-        return self.isolate and not has_real_parts and all(effect.stub for effect in contract.effects.values())
+        return (
+            self.isolate
+            and not (has_real_parts or contract.workflow)
+            and all(effect.stub for effect in contract.effects.values())
+        )
 
     @property
     def needs_turns(self) -> bool:

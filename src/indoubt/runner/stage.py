@@ -29,6 +29,7 @@ from indoubt.world.service import ServiceStandIn
 from indoubt.world.upstream import UpstreamStandIn
 from indoubt.world.wire import Wire
 from indoubt.world.witness import Witness
+from indoubt.world.workflow import WorkflowEvents
 
 
 @dataclass
@@ -51,7 +52,9 @@ class Stage:
         wire: Wire,
         services: tuple[Reactor, Processes, Dialer],
         site_of: Callable[[int], str | None],
+        workflow: WorkflowEvents,
     ) -> None:
+        self.workflow = workflow
         self.tools: dict[str, Tools] = {}
         self._lane, self._setup, self._contract = lane, lane.setup, lane.setup.contract
         self._memory, self._wire, self._site_of = memory, wire, site_of
@@ -101,6 +104,9 @@ class Stage:
         while self._sessions:
             self._sessions.pop().close()
         self.drop_connections()
+
+    def set_connections_aside(self) -> list[Callable[[], None]]:
+        return [server.set_aside() for server in self._servers]
 
     def drop_connections(self) -> None:
         for server in self._servers:
@@ -173,7 +179,12 @@ class Stage:
 
     def _accept_function(self) -> None:
         FunctionCaller(
-            self._reactor, self._lane.calls.accept()[0], self._desk(FUNCTIONS), self._wire, self._contract.folder
+            self._reactor,
+            self._lane.calls.accept()[0],
+            self._desk(FUNCTIONS),
+            self._wire,
+            self.workflow,
+            self._contract.folder,
         )
 
     def _accept_relay(self) -> None:

@@ -97,7 +97,7 @@ def _threads(root: int) -> Iterator[tuple[int, str, bytes]]:
         for tid in os.listdir(f"/proc/{pid}/task"):
             thread = f"/proc/{pid}/task/{tid}"
             state = _read(f"{thread}/stat").rpartition(b") ")[2][:1]
-            if state != b"Z":
+            if state not in (b"Z", b"T"):  # neither the dead nor the paused can act
                 yield pid, thread, state
                 processes += map(int, _read(f"{thread}/children").split())
 

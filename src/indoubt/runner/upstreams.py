@@ -19,13 +19,13 @@ from indoubt.world.upstream import PATIENCE_SECONDS, fetch
 _TIED_TO_US = '("$@" </dev/null; kill -KILL 0) & read _; kill -KILL 0'
 
 
-def run_command(setup: Setup, words: list[str], folder: Path, url: str = "") -> bytes:
+def run_command(setup: Setup, words: list[str], folder: Path, url: str = "", run_id: str = "") -> bytes:
     command = setup.resolve(words).command
     try:
         return subprocess.run(
             command,
             cwd=folder,
-            env=_variables(url),
+            env=_variables(url) | {"INDOUBT_RUN_ID": run_id},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=PATIENCE_SECONDS,

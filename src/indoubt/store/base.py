@@ -78,10 +78,10 @@ class Reader:
         while (space := self._query(sql, (space,))[0][0]) is not None and space.startswith(prefix):
             yield space
 
-    def log(self, subject: str | None = None) -> Iterator[tuple[int, str]]:
+    def log(self, subject: str | None = None, after: int = 0) -> Iterator[tuple[int, str]]:
         only, values = ("", ()) if subject is None else ("AND subject = ?", (subject,))
         sql = f"SELECT seq, body FROM indoubt_log WHERE seq > ? {only} ORDER BY seq LIMIT {_PAGE_ROWS}"
-        last = 0
+        last = after
         while rows := self._query(sql, (last, *values)):
             yield from rows
             last = rows[-1][0]

@@ -24,6 +24,8 @@ class Call:
     event: HttpRequest | ToolCall | ModelRequest
     perform: Callable[[Done], None]  # a stand-in answers at once, and a real server when it is ready
     settle: float | None = None
+    max_attempts: int | None = None
+    stale: Callable[[], Answer] | None = None  # what a lookup answers while it lags behind
 
     @classmethod
     def at_once(cls, event: HttpRequest | ToolCall | ModelRequest, answer: Callable[[], Answer]) -> "Call":
@@ -40,7 +42,7 @@ class Caller(Protocol):
     def deliver(self, response: Any) -> None: ...
 
     def refuse(self, fault: Fault) -> int:
-        """Send an injected error, and return its status."""
+        """Send an injected error or a misleading answer, and return its status."""
 
     def sever(self, fault: Fault | None) -> None:
         """Break the connection."""

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from indoubt.contract.model import Contract, Effect
+from indoubt.contract.model import Contract, Effect, seconds
 from indoubt.history.events import Commit, HttpRequest, Identity, Outbound, Role, ToolCall
 from indoubt.history.inputs import suggest
 from indoubt.world.call import Lessons, Sighting, UnservedError
@@ -29,6 +29,9 @@ class Desk:
         self.lessons = lessons
         self._prefix = f"{service} " if len(contract.services) + len(contract.mcp) > 1 else ""
         self._keep_payloads = keep_payloads
+        self._expected_fields: dict[str, dict[str, str]] = {}
+        for expected in contract.terms().expected:
+            self._expected_fields.setdefault(expected.effect, {}).update(expected.fields)
         self._key_numbers: dict[str, int] = {}
 
     def implicit_name(self, route: str) -> str:
@@ -51,7 +54,7 @@ class Desk:
         self.sightings.append(Sighting(name, fields, key))
         event.role, event.effects = role, [name] * (role == "write")
         event.identity = self._identify(name, effect, event.route, payload, fields)
-        asked = [field for expected in effect.expect or () for field in expected if field not in event.identity]
+        asked = [field for field in self._expected_fields.get(name, ()) if field not in event.identity]
         event.details, event.digest = _present(payload, asked), digest(payload)
         event.key = self._key_numbers.setdefault(key, len(self._key_numbers) + 1) if key else None
         event.payload = payload if self._keep_payloads else None
@@ -64,21 +67,22 @@ class Desk:
         self.journal.record(event)
 
     def earlier(self, write: Write) -> Record | None:
-        return self.records.by_key.get((write.name, write.key))
+        record, lifetime = self.records.by_key.get((write.name, write.key)), seconds(write.effect.key_lifetime)
+        return None if record and lifetime and write.event.time > record.time + lifetime else record
 
     def commit(self, write: Write, given_id: str | None = None) -> Record:
         label = write.name if write.name in self.effects else "record"
         record = self.records.add(label, write.name, write.event.identity, write.payload, write.key, given_id)
-        self.journal.record(Commit(write.event.seq, record.id), self.service)
+        record.time = self.journal.record(Commit(write.event.seq, record.id), self.service).time
         return record
 
     def render(self, record: Record) -> object:
         effect = self.effects.get(record.effect)
         return record.shown() if effect is None or effect.reply is None else fill(effect.reply, record.shown())
 
-    def look_up(self, event: Outbound, query: Payload) -> tuple[object, list[str]]:
+    def look_up(self, event: Outbound, query: Payload, *, is_stale: bool = False) -> tuple[object, list[str]]:
         """A lookup's answer, and the commits that it shows. A deleted record shows its deletion by being absent."""
-        found = self.records.find(event.effects, query, event.route)
+        found = [] if is_stale else self.records.find(event.effects, query, event.route)
         listed = [self.render(record) for record in found if not record.is_deleted]
         templates = (self.effects[name].lookup_reply for name in event.effects if name in self.effects)
         template = next((template for template in templates if template is not None), "{records}")

@@ -12,17 +12,21 @@ from indoubt.history.events import ToolCall, ToolReply
 from indoubt.history.schedule import Fault
 from indoubt.world.call import Answer, Call, Done
 from indoubt.world.desk import Desk, Write
-from indoubt.world.payload import fill
+from indoubt.world.payload import digest, fill
 from indoubt.world.pipes import Lines, Pipe
 from indoubt.world.reactor import Reactor
 from indoubt.world.wire import Wire
+from indoubt.world.workflow import WorkflowEvents
 
 
 class FunctionCaller:
-    def __init__(self, reactor: Reactor, line: socket.socket, desk: Desk, wire: Wire, project: Path) -> None:
+    def __init__(
+        self, reactor: Reactor, line: socket.socket, desk: Desk, wire: Wire, workflow: WorkflowEvents, project: Path
+    ) -> None:
         self.pipe = Pipe.over(reactor, line, Lines(self._hear))
         self._project = f"{project}/"
         self._desk = desk
+        self._workflow = workflow
         self._wire = wire
         self._raises = "builtins.ConnectionError"
         self._on_return: Callable[[Any], None] | None = None
@@ -31,6 +35,12 @@ class FunctionCaller:
         self._say(response)
 
     def refuse(self, fault: Fault) -> int:
+        if fault.kind == "invalid_output":
+            self._say({"return": "\x00 <invalid output"})
+            return 502
+        if fault.kind == "denial":
+            self._say({"raise": "builtins.PermissionError"})
+            return 403
         self.sever(fault)
         return 500  # an exception does not tell whether the work was done
 
@@ -53,7 +63,11 @@ class FunctionCaller:
             on_return, self._on_return = self._on_return, None
             on_return(None if line is None else msgspec.json.decode(line))
         elif line is not None:
-            self._wire.serve(self._desk.service, self, lambda: self._open(msgspec.json.decode(line)))
+            message = msgspec.json.decode(line)
+            if "event" in message:
+                self._on_return = self._workflow.hear(message, self._say)
+            else:
+                self._wire.serve(self._desk.service, self, lambda: self._open(message))
 
     def _open(self, message: dict[str, Any]) -> Call:
         desk, arguments = self._desk, message["arguments"]
@@ -69,6 +83,10 @@ class FunctionCaller:
             return Call(
                 event, lambda done: self._run(event, None, done) if is_real else done(self._list(event, arguments))
             )
+        if desk.effect_for(event.route) is None:  # one of the workflow's tools, which runs as it is
+            event.role, event.route, event.digest = "relay", event.route.rpartition(".")[2], digest(arguments)
+            desk.journal.record(event)
+            return Call(event, lambda done: self._run(event, None, done))
         write = desk.open_write(event, arguments, None)
         self._raises = write.effect.raises or self._raises
         if not write.effect.stub:
@@ -90,12 +108,16 @@ class FunctionCaller:
     def _run(self, event: ToolCall, write: Write | None, done: Done) -> None:
         def on_return(report: dict[str, Any] | None) -> None:
             if report is None:
-                self._wire.report_unserved(event.service, f"the worker died inside {event.route}, which is not stubbed")
+                self._wire.under_way.discard(event.seq)
+                if write is not None:
+                    self._wire.report_unserved(
+                        event.service, f"the worker died inside {event.route}, which is not stubbed"
+                    )
                 return
             shows = []
             if report["returned"] and write is not None:
                 shows = [(self._desk.earlier(write) or self._desk.commit(write)).id]
-            elif report["returned"] and report["is_true"]:
+            elif report["returned"] and report["is_true"] and event.role == "lookup":
                 shows = self._desk.look_up(event, dict(event.identity))[1]
             done(Answer({"own": True}, ToolReply(event.seq, 200 if report["returned"] else 500, shows)))
 

@@ -61,6 +61,12 @@ class Response:
         return cls.json(status, {"error": {"type": "api_error", "message": message}}, headers)
 
 
+_MISLEADING = {
+    "invalid_output": Response(200, b"<html>Bad gat", {"Content-Type": "application/json"}),
+    "refusal": Response.json(200, {"ok": False, "error": "the request was refused"}),
+    "in_flight": Response.error(409, "a request with this idempotency key is still in flight"),
+}
+
 Handler = Callable[["Connection", Request], None]
 
 
@@ -89,6 +95,11 @@ class Server:
                 self._listener.accept()[0].close()
         for connection in list(self._connections):
             connection.pipe.close(reset=True)
+
+    def set_aside(self) -> Callable[[], None]:
+        """Keep a paused worker's connections out of `drop_all`, until the function returned is called."""
+        aside, self._connections = self._connections, WeakSet()
+        return lambda: self._connections.update(aside)
 
     def _accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
@@ -126,6 +137,9 @@ class Connection:
             self._parser.start_next_cycle()
 
     def refuse(self, fault: Fault) -> int:
+        if misleading := _MISLEADING.get(fault.kind):
+            self.deliver(misleading)
+            return misleading.status
         status = fault.status or ERROR_STATUSES[fault.phase or "before"][0]
         headers = {"Retry-After": "1"} if status in ERROR_STATUSES["before"] else {}
         self.deliver(Response.error(status, "the service could not handle the request", headers))

@@ -20,7 +20,7 @@ class Injector:
         for index, fault in enumerate(self._faults):
             if fault.counts(event):
                 self._counts[index] += 1
-                fits = commits or (fault.phase != "after" and fault.kind != "late_commit")
+                fits = commits or (fault.phase != "after" and fault.kind not in ("late_commit", "in_flight"))
                 if self._counts[index] == fault.ordinal and fits:
                     self._due.setdefault(event.seq, index)
         return self._faults[self._due[event.seq]] if event.seq in self._due else None

@@ -21,6 +21,7 @@ class Record:
     key: str | None
     changes: list["Record"] = field(default_factory=list)  # later updates and deletes of it
     deletes: bool = False
+    time: float = 0.0
 
     def shown(self) -> Payload:
         return {name: value for each in (self, *self.changes) for name, value in each.payload.items()} | {"id": self.id}

@@ -40,13 +40,22 @@ class ServiceStandIn:
             if desk.all_writes_count and route not in self._declared_routes() and not route.endswith("}"):
                 listed = [desk.implicit_name(f"POST {route.partition(' ')[2]}")]
             desk.open_lookup(event, listed, payload) if listed else desk.journal.record(event)
-            return Call.at_once(event, lambda: self.answer_read(event, request, payload))
+            call = Call.at_once(event, lambda: self.answer_read(event, request, payload))
+            call.stale = lambda: _answer(
+                event.seq, Response.json(200, desk.look_up(event, payload, is_stale=True)[0]), []
+            )
+            return call
         # With nothing declared, an agent that sends the usual header is taken to know that its service honours it.
         header = declared[1].key_header if declared else USUAL_KEY_HEADER
         write = desk.open_write(event, payload, request.headers.get((header or "").lower()))
         if write.key is None and request.method in ("PUT", "DELETE"):
             write.key = event.digest  # HTTP itself promises that these may be repeated
-        return Call(event, lambda done: done(self.answer_write(write, request)), seconds(write.effect.settle))
+        return Call(
+            event,
+            lambda done: done(self.answer_write(write, request)),
+            seconds(write.effect.settle),
+            write.effect.max_attempts,
+        )
 
     def answer_write(self, write: Write, request: Request) -> Answer:
         seq, record = write.event.seq, self.desk.earlier(write)

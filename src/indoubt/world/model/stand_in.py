@@ -9,7 +9,7 @@ from indoubt.world.call import Answer, Call, Lessons, UnservedError
 from indoubt.world.http import Request, Response
 from indoubt.world.journal import Journal
 from indoubt.world.model import chat, messages, responses
-from indoubt.world.model.conversation import Conversation, Dialect, Move
+from indoubt.world.model.conversation import Conversation, Dialect, Move, Schema
 from indoubt.world.model.drafts import Draft
 from indoubt.world.model.script import Script
 
@@ -23,6 +23,7 @@ def dialect_of(request: Request) -> Dialect | None:
 class ModelStandIn:
     def __init__(self, model: Model | None, seed: str, lessons: Lessons, journal: Journal, draft: Draft | None) -> None:
         self.script = None if model is None else Script(model, seed, lessons)
+        self.tool_schemas: dict[str, Schema] = {}
         self._draft = draft
         self._journal = journal
         self._past: dict[str, Conversation] = {}  # each reply's conversation, for clients that let the server keep it
@@ -40,6 +41,7 @@ class ModelStandIn:
         if past := self._past.get(conversation.previous or ""):
             conversation.items[:0] = past.items
             conversation.tools = conversation.tools or past.tools
+        self.tool_schemas |= conversation.tools
         event = self._journal.record(ModelRequest(site, conversation.streams))
 
         def answer() -> Answer:

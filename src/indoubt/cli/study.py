@@ -1,0 +1,74 @@
+"""`indoubt study` and `indoubt verify`."""
+
+import importlib.util
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from indoubt.cli.check import make_results_folder
+from indoubt.explorer.check import Options, run_check
+from indoubt.explorer.receipt import Receipt, contract_from, find_differences, read_receipt, receipt_of_check
+from indoubt.history.inputs import InputError
+from indoubt.history.schedule import Origin
+from indoubt.reports.text import one_line, print_json, print_table
+from indoubt.study.cases import CASES
+from indoubt.study.results import run_study
+
+
+def study(args: Namespace) -> int:
+    path, started = make_results_folder(Path(args.out)) / "study-receipt.json", time.monotonic()
+    receipt = _run_study(args.db, cold=args.cold)
+    receipt.write(path)
+    results, seconds = receipt.results, round(time.monotonic() - started, 2)
+    if args.json:
+        print_json(results | {"seconds": seconds, "receipt": str(path)})
+        return int(not results["passed"])
+    cases, forgeries = results["cases"], results["forgeries"]
+    print_table(
+        ("CASE", "EFFECTS", "VERDICT", "CODES"),
+        ((c["id"], c["effects"], c["verdict"], " ".join(c["codes"])) for c in cases),
+    )
+    for is_control, outcome in ((False, "cases accepted"), (True, "broken controls rejected with their codes")):
+        group = [case["as_expected"] for case in cases if (CASES[case["id"]].code is not None) == is_control]
+        print(f"{sum(group)} of {len(group)} {outcome}")
+    missed = [forgery["name"] for forgery in forgeries if forgery["expected"] not in forgery["codes"]]
+    print(
+        f"{len(forgeries) - len(missed)} of {len(forgeries)} forgeries rejected with their codes",
+        *missed,
+        sep="\n  missed: ",
+    )
+    print(f"Took {seconds:.1f} s. Receipt: {path}")
+    return int(not results["passed"])
+
+
+def verify(args: Namespace) -> int:
+    path = Path(args.receipt)
+    stored = read_receipt(path)
+    if stored.kind == "check":
+        origin = stored.origin or Origin()
+        program = origin.program and str(path.parent.resolve() / origin.program)
+        options = Options(schedule=stored.schedule, program=program, **stored.options)
+        fresh = receipt_of_check(run_check(contract_from(origin, path.parent), options), origin, options)
+    elif (stored.results.get("database") == "postgresql") != bool(args.db):
+        raise InputError(
+            f"{path} is from {stored.results.get('database')}; --db goes with postgresql, and only with it"
+        )
+    else:
+        fresh = _run_study(args.db, cold=bool(stored.options.get("cold")))
+    differences = list(find_differences(stored, fresh))
+    for difference in differences:
+        print(one_line(f"Not verified: {difference}"))
+    if not differences:
+        print(
+            f"Verified: the sources are unchanged, and a new run gave the same {len(fresh.traces)} traces and results."
+        )
+    return int(bool(differences))
+
+
+def _run_study(database: str | None, *, cold: bool) -> Receipt:
+    needed = ["langgraph", "pydantic_ai", *["psycopg"] * bool(database)]
+    if absent := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            f"the study needs {' and '.join(absent)}: install indoubt with its [study] and [postgres] extras"
+        )
+    return run_study(database, cold=cold)
