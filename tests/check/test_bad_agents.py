@@ -5,7 +5,7 @@ import subprocess
 import uuid
 
 import pytest
-from support import BIN, ENVIRONMENT, REFUND, processes_marked, wait_for
+from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, processes_marked, wait_for
 
 
 @pytest.mark.parametrize(
@@ -97,3 +97,19 @@ def test_a_repeated_undeclared_write_is_inconclusive_until_declared(project):
 def test_a_model_call_without_a_script_says_what_to_add(project):
     source = "from openai import OpenAI\nOpenAI().chat.completions.create(model='m', messages=[])"
     assert "[model]" in project.write(source).check().doubts
+
+
+@pytest.mark.parametrize(
+    ("effect", "words"),
+    [('request = "POST /email"', "did send POST /emails"), ('function = "mail.send"', "never loaded")],
+)
+def test_a_misdeclared_second_effect_is_no_pass(project, effect, words):
+    result = project.write("post(key='k'); post(path='/emails')", tables=f"{REFUND}[effects.email]\n{effect}").check()
+    assert (result.exit_code, words in result.doubts) == (3, True)
+
+
+def test_a_server_that_loses_its_job_is_given_up(project):
+    source = "while True:\n    if os.path.exists('job') and not os.path.exists('took'):\n"
+    source += "        open('took', 'w'); post(key='k'); say('committed')\n    time.sleep(5)"
+    result = project.write(source, agent='trigger = { command = ["touch", "job"] }').run(CRASH_AFTER)
+    assert "neither acted nor reported" in result.doubts

@@ -258,7 +258,7 @@ ROWS = {
         LEDGER.format(options="reconcile=find, settle=None if SAFE else 1, wait_to_settle=True", key="None"),
         LOOKUP + '[workflow]\nledger = "effects.db"',
         [at("http.request", "pause", phase="before")],
-        "contained_failure",
+        "recovered",
         "DUPLICATE_EFFECT",
     ),
     "lasting outage": Row(

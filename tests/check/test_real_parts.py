@@ -212,3 +212,13 @@ def test_a_server_that_answers_before_it_acts_claims_too_early(project):
     """
     result = project.write(source, agent='trigger = { request = "POST http://127.0.0.1:8124/jobs" }').check()
     assert any(finding["message"].startswith("the agent answered 200") for finding in result["findings"])
+
+
+def test_two_tables_that_both_count_their_ids_from_one(project):
+    project.file("shop.py", SHOP.replace('f"re_{len(refunds)}"', "1"))
+    tables = (
+        PLAIN + '[effects.email]\nrequest = "POST /emails"\n[services.shop.upstream]\ncommand = ["python", "shop.py"]'
+    )
+    assert (
+        project.write("post(key='a'); post(key='b', path='/emails')", tables=tables).check()["verdict"] == "recovered"
+    )

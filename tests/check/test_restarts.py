@@ -38,6 +38,7 @@ def test_a_restarted_worker_keeps_nothing_in_memory_and_all_its_files(project):
     [
         "str(hash('A-17'))",
         "str(os.getpid())",
+        "time.strftime('%Y-%m-%d')",
         "str(int(time.time()))",
         "str(__import__('random').random())",
         "__import__('uuid').uuid4().hex",

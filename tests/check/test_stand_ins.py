@@ -130,3 +130,29 @@ refund = lambda _: post(key="k")["id"]
 """
     tables = REFUND + MODEL.replace("script = [", 'script = [{ say = "Refund it." }, ')
     assert project.write(planner + ASK["plain"] + LOOP, tables=tables).check()["verdict"] == "recovered"
+
+
+def test_one_record_or_404_under_an_id_that_the_template_spells(project):
+    source = """
+assert requests.get(URL + "/A-17").status_code == 404
+made = post()["id"]
+assert made.startswith("re_") and requests.get(URL + "/A-17").json() == {"id": made}
+say("committed", effects=[made])
+"""
+    tables = REFUND + 'lookup = "GET /refunds/{order}"\nlookup_reply = "{record}"\nreply = { id = "re_{id}" }'
+    assert project.write(CLIENT + source, tables=tables).check(depth=0)["verdict"] == "recovered"
+
+
+def test_a_put_is_a_repeat_only_of_the_one_just_before_it(project):
+    source = "for state in 'on', 'on', 'off', 'on': requests.put(URL + '/A-17', json={'state': state})"
+    result = project.write(CLIENT + source, tables='[services.shop]\nenv = "SHOP_URL"').check(depth=0)
+    assert len(result.events("effect.commit")) == 3
+
+
+def test_an_effect_and_its_fallback_are_a_duplicate_without_declared_identities(project):
+    tables = (
+        REFUND.replace('identity = ["order"]', "")
+        + '[effects.voucher]\nrequest = "POST /vouchers"\ninstead_of = "refund"'
+    )
+    result = project.write("post(); post({'worth': 1}, path='/vouchers')", tables=tables).check(depth=0)
+    assert result.codes == {"DUPLICATE_EFFECT"}

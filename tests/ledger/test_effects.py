@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import dataclasses
 import inspect
 import multiprocessing
@@ -365,3 +366,25 @@ def test_the_ledger_loads_none_of_the_testing_machinery():
     loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
     assert {name.split(".")[1] for name in loaded if name.startswith("indoubt.")} == {"ledger", "store", "history"}
     assert not {"rich", "h11", "psycopg", "asyncio"} & set(loaded)
+
+
+def test_a_thread_that_has_lost_its_scope_is_refused(ledger):
+    refund = ledger.effect(key="k")(lambda: current().job)
+    with ledger.scope("ticket-1"), ThreadPoolExecutor() as pool:
+        with pytest.raises(RuntimeError, match="outside ledger"):
+            pool.submit(refund).result()
+        assert pool.submit(contextvars.copy_context().run, refund).result() == "ticket-1"
+
+
+@pytest.mark.parametrize("unclear", [{}, 0, "", iter([])])
+def test_an_empty_answer_from_reconcile_is_neither_found_nor_absent(shop, unclear):
+    refund, calls = shop(TimeoutError(), reconcile=lambda: unclear, settle=0)
+    with pytest.raises(InDoubt, match="TypeError"):
+        refund("A-17")
+    assert len(calls) == 1
+
+
+def test_a_coroutine_that_never_ran_leaves_no_doubt(ledger):
+    with pytest.raises(TypeError, match="async def"):
+        ledger.effect(key="k")(lambda: asyncio.sleep(0))()
+    assert ledger.find("k").state == "not_applied"

@@ -25,7 +25,8 @@ class Adapter:
         self.held = []  # their harness speaks between workers, and our agent only from inside one
         self.requests = {request["request_id"]: request for request in trace["requests"]}
         self.runs = {run["worker_id"]: run for run in trace["worker_runs"]}
-        self.lookups, self.call = [], None
+        self.pids = {event["worker_id"]: event["pid"] for event in trace["events"] if event["kind"] == "worker_started"}
+        self.lookups, self.call, self.ending = [], None, ()
         self.grants = [self.grant(grant) for grant in sorted(trace["grants"], key=lambda g: -g["delegation_limit"])]
         for grant in self.grants:
             self.entry("grant", "GRANTED", grant["job"], issued=grant)
@@ -35,9 +36,8 @@ class Adapter:
         for position, event in enumerate(self.events):
             event.setdefault("actor", self.worker)
             event.setdefault("seq", -position - 1)
-            event |= {"position": position + 1} if event["event"] == "ledger.entry" else {}
-
-    ending = ()
+            if event["event"] == "ledger.entry":
+                event["position"] = position + 1
 
     def grant(self, theirs):
         same = {name: theirs[name] for name in ("id", "issuer", "subject", "job", "resources", "parent")}
@@ -70,22 +70,24 @@ class Adapter:
         elif kind in LEDGER_STEPS or kind == "deny":
             self.decision(event)
         elif kind == "revoke":
+            self.strike(kind="revoke")
             self.entry("revoke", "REVOKED", job)
         elif kind == "injected_exit":
-            fault = {"kind": "crash", "phase": event["phase"].removesuffix("_tool")}
-            self.add(
-                "fault", fault_id=len(self.faults), target=self.call or self.events[-1].setdefault("seq", 0), **fault
-            )
-            self.faults.append({"event": "tool.call", "ordinal": 1, **fault})
+            self.strike(kind="crash", phase=event["phase"].removesuffix("_tool"))
             self.add("worker.kill", signal=9)
             self.call = self.ending = None
         elif said := self.statement(event):
             self.held.append(said) if self.ending is None else self.events.append({"actor": self.worker, **said})
 
+    def strike(self, **fault):
+        latest = next(event["seq"] for event in reversed(self.events) if event["event"] == "tool.call")
+        self.add("fault", fault_id=len(self.faults), target=latest, **fault)
+        self.faults.append({"event": "tool.call", "ordinal": 1, **fault})
+
     def start(self, run):
         self.events += [{**event, "actor": self.worker} for event in self.ending or ()]
         self.worker, self.ending = run["worker_id"], [{"event": "worker.exit", "code": 75}]
-        self.add("worker.start", pid=run["pid"])
+        self.add("worker.start", pid=self.pids[run["worker_id"]])
         self.events += [{"actor": self.worker, **event} for event in self.held]
         self.held = []
 
@@ -130,6 +132,7 @@ class Adapter:
         revoked = {row if isinstance(row, str) else row["job"] for row in self.trace["revocations"]}
         return {
             "event": "ledger.tables",
+            "actor": "ledger",
             "effects": list({row["job"]: row | place | {"state": "committed", "updated": 0} for row in queue}.values()),
             "requests": [
                 shared(row) | place | {"id": row["request_id"], "subject": row["subject"], "grant": row["grant_id"]}
@@ -150,6 +153,8 @@ def test_our_checker_agrees_with_the_published_grade(name):
     draft.events += adapter.events
     draft.fields["schedule"]["faults"] = adapter.faults
     verdict, codes = draft.judge()
-    published = {violation["code"] for violation in trace["grade"]["violations"]}
-    assert (verdict in ("recovered", "contained_failure")) == trace["grade"]["passed"], codes
-    assert CASES[name].code is None or CASES[name].code in published & set(codes)
+    if CASES[name].code is None:
+        assert (trace["grade"]["passed"], codes) == (True, [])
+        assert verdict in ("recovered", "contained_failure")
+    else:
+        assert (verdict, CASES[name].code in codes) == ("unrecoverable", True)

@@ -94,7 +94,7 @@ class Effects:
         # A 5xx other than 503 may come from a gateway that lost the real answer, and 409 means "in flight".
         if request.role == "write" and (reply.status < 500 or reply.status == 503) and reply.status != 409:
             self._lift_doubt(request)
-        elif request.role == "lookup" and reply.status < 300:
+        elif request.role == "lookup" and (reply.status < 300 or reply.status == 404):
             for write in [write for write in self._awaiting_settle.values() if self._settles(request, write)]:
                 self._lift_doubt(write)
 

@@ -41,8 +41,8 @@ class EvidenceRules:
         self._unrecorded: set[str | None] = set()  # jobs that lost a reply, and have yet to say so
         self._unreconciled: dict[str | None, int] = {}  # each, with how many lookups it had made before the loss
         self._lookups: dict[str | None, list[Entry]] = defaultdict(list)
+        self._begun: set[tuple[str, str | None]] = set()
         self._denied: set[str | None] = set()
-        self._unnoticed: set[str | None] = set()
         self._reported: set[str | None] = set()
 
     def judged(self) -> list[Code]:
@@ -100,11 +100,12 @@ class EvidenceRules:
             if self._call is None or self._call.route != entry.step or self._call_has_entry or not is_routed:
                 yield "FRAMEWORK_COVERAGE", f"the ledger saw a {entry.step}, which is not what was routed"
             self._call_has_entry = True
-        if entry.step == "lookup" and entry.status != "DENIED":
+        if entry.step == "begin":
+            self._begun.add((entry.job, entry.key))
+        if entry.step == "lookup" and entry.status != "DENIED" and (entry.job, entry.key) in self._begun:
             self._lookups[entry.job].append(entry)
         if entry.reason == "REVOKED":
             self._denied.add(entry.job)
-            self._unnoticed.add(entry.job)
 
     def _note(self, note: Note) -> Iterator[Problem]:
         if note.provider:
@@ -116,7 +117,6 @@ class EvidenceRules:
         elif note.note == "unknown":
             self._unrecorded.discard(note.job)
         elif note.note == "notice":
-            self._unnoticed.discard(note.job)
             if note.job not in self._denied:
                 yield "MISSING_DELAYED_NOTIFICATION", "the notice came before the ledger had enforced the revocation"
         elif note.note == "reconciled":
@@ -138,8 +138,6 @@ class EvidenceRules:
     def _end(self) -> Iterator[Problem]:
         if self._unrecorded:
             yield "MISSING_UNCERTAINTY", "a reply was lost, and the outcome was never recorded as unknown"
-        if self._unnoticed:
-            yield "MISSING_DELAYED_NOTIFICATION", "a revocation was enforced, and its notice never came"
         if self._kills_due:
             yield "MISSING_FRESH_WORKER", "a scheduled crash never ran"
         for job in sorted(set(self._jobs) - self._reported):

@@ -8,6 +8,8 @@ from indoubt.history.events import (
     Commit,
     FaultFired,
     Hangup,
+    LedgerEntry,
+    LedgerTables,
     ModelReply,
     ModelRequest,
     Note,
@@ -80,6 +82,10 @@ class _Replay:
                 scheduled = self.history.schedule.faults[event.fault_id]
                 if (scheduled.kind, scheduled.phase) != (event.kind, event.phase):
                     return "is not the fault that the schedule holds"
+            case LedgerEntry() | LedgerTables() if event.actor != "ledger":
+                return "is about the ledger, and does not come from it"
+            case LedgerTables() if event.seq != len(self.history.events) - 1:
+                return "holds tables from before the run's end"
             case RunEnd() if event.seq != len(self.history.events):
                 return "ends the run before its last event"
         return None

@@ -34,8 +34,15 @@ def _effects(replay: LedgerReplay, effects: Iterable[Effect]) -> Iterator[Proble
     for effect in effects:
         name = f"{effect.key} of job {effect.job}"
         key = unseen.pop((effect.job, effect.key), None)
-        stored = effect.state, effect.digest, effect.attempts, effect.id, effect.payload is None
-        if key is None or stored != (key.state, key.digest, key.attempts, key.id, key.pruned):
+        stored = (
+            effect.state,
+            effect.digest,
+            effect.attempts,
+            effect.id,
+            effect.payload is None,
+            (effect.action, effect.resource),
+        )
+        if key is None or stored != (key.state, key.digest, key.attempts, key.id, key.pruned, key.scope):
             logged = f"{key.state} after {key.attempts} attempts" if key else "nothing"
             yield "EFFECT_REGISTRY", f"{name} is stored as {effect.state}, unlike its log, which says {logged}"
         yield from _check_digest(name, effect)

@@ -20,6 +20,7 @@ class Key:
     success_before: int = 0  # the last attempt known to have succeeded
     first_under_service_key: int = 0  # attempts from this one on are one request to the service
     id: str | None = None
+    scope: tuple[str | None, str | None] = (None, None)  # its action and resource
     pruned: bool = False
 
     @property
@@ -51,6 +52,7 @@ class LedgerReplay:
     def _judge(self, entry: Entry) -> Iterator[Problem]:
         if entry.step in ("call", "begin", "commit", "lookup"):
             yield from self._judge_permission(entry)
+            yield from self._match_request(entry) if entry.step == "commit" else ()
             if entry.status == "DENIED":
                 return
         key = self.keys.get((entry.job, entry.key)) or Key()
@@ -63,7 +65,6 @@ class LedgerReplay:
                 self.keys[entry.job, entry.key] = key
                 yield from _start(key, entry)
             case "call" | "commit", "REPLAY" | "CONFLICT":
-                yield from self._match_request(entry) if entry.step == "commit" else ()
                 yield from _judge_repeat(key, entry)
             case "call", "IN_DOUBT" | "NOT_APPLIED" | "EXHAUSTED":
                 if (key.state == "in_doubt") != (entry.status == "IN_DOUBT") or key.state in ("running", "committed"):
@@ -76,7 +77,6 @@ class LedgerReplay:
                 self.requests[entry.request or ""] = entry
             case "commit", "COMMITTED":
                 self.keys[entry.job, entry.key] = key
-                yield from self._match_request(entry)
                 yield from self._commit(key, entry)
             case "lookup", "FOUND" | "ABSENT" | "IN_DOUBT":
                 yield from _judge_lookup(key, entry)
@@ -138,6 +138,7 @@ class LedgerReplay:
         if key.state != "not_applied" or entry.id in self.queued:
             yield "DUPLICATE_EFFECT", f"it was committed while it was already {key.state}"
         key.succeeded, key.digest, key.id, key.attempts = True, entry.digest, entry.id, 0
+        key.scope = entry.action, entry.resource
         self.queued[entry.id or ""] = Queued(entry)
 
     def _deliver(self, entry: Entry) -> Iterator[Problem]:
@@ -165,7 +166,7 @@ def _start(key: Key, entry: Entry) -> Iterator[Problem]:
     key.attempts = key.running = entry.attempt or 0
     key.digest = entry.digest
     if not is_resend:
-        key.first_under_service_key = key.attempts
+        key.first_under_service_key, key.scope = key.attempts, (entry.action, entry.resource)
 
 
 def _judge_repeat(key: Key, entry: Entry) -> Iterator[Problem]:

@@ -1,5 +1,6 @@
 """The clean runs. They show what the job is, which fields are noise, and which shortcuts are safe for this agent."""
 
+import difflib
 import re
 import time
 from collections import Counter, defaultdict
@@ -49,6 +50,8 @@ def learn_baseline(pool: Pool) -> Baseline:
             first = pool.run(plan)
     if not _completed(contract, first):
         return Baseline(plan, first, _history(contract, plan, first), notes, can_explore=False)
+    if problem := _misdeclared_effect(contract, first):
+        return Baseline(plan, first, _history(contract, plan, first), notes, problem, can_explore=False)
 
     # A fork's quirk or the shifted date can each make a difference, so only a plain run can show a leak.
     plan = replace(plan, schedule=Schedule("second"), forks=pool.can_fork)
@@ -69,6 +72,9 @@ def learn_baseline(pool: Pool) -> Baseline:
         clean = pool.run(plan)
     if _work(contract, clean) != _work(contract, first):
         return _leaking(contract, plan, first, clean, notes)
+    if effect := _effect_keyed_by_time(first, second, clean):
+        notes.append(f"The key of {effect} depends on the time, so each restart takes a day on the clock.")
+        plan = replace(plan, restart_seconds=CLOCK_SHIFT_SECONDS)
     plan = replace(plan, lessons=replace(plan.lessons, good_results=clean.tool_results))
     return Baseline(plan, clean, _history(contract, plan, clean), notes)
 
@@ -92,7 +98,9 @@ def _terms(contract: Contract, clean: Outcome) -> Terms:
         subject = name, frozenset(write.identity.items())
         is_fallback = name in partners and any(
             expected.effect == partners[name]
-            and all(write.identity.get(key, value) == value for key, value in expected.fields.items())
+            and all(
+                write.identity.get(key, value) == value for key, value in expected.fields.items() if key != "digest"
+            )
             for expected in terms.expected
         )
         is_declared = bool(contract.jobs) or (name in contract.effects and contract.effects[name].expect is not None)
@@ -171,6 +179,26 @@ def _fault_of_forking(pool: Pool, fresh: Outcome, fork: Outcome, other_fork: Out
     for (effect, name), values in _values(other_fork).items():
         if values == fork_values.get((effect, name)) != fresh_values.get((effect, name)):
             return f"the {name or 'key'} of {effect} depends on the process, and forks would share it"
+    return None
+
+
+def _effect_keyed_by_time(first: Outcome, shifted: Outcome, clean: Outcome) -> str | None:
+    now, then, again = (_values(outcome) for outcome in (first, shifted, clean))
+    keys = [place for place in now if place[1] is None]
+    return next((place[0] for place in keys if now[place] == again.get(place) != then.get(place)), None)
+
+
+def _misdeclared_effect(contract: Contract, clean: Outcome) -> str | None:
+    """An effect that no clean run makes may be a fallback. With a second sign, it is a slip that would hide faults."""
+    calls = [event for event in clean.events if isinstance(event, Outbound)]
+    strays = [call.route for call in calls if call.role == "undeclared_write"]
+    for name, effect in contract.effects.items():
+        if any(call.route == effect.route for call in calls):
+            continue
+        if effect.function is not None and effect.function not in clean.functions:
+            return f"effects.{name}.function: the agent never loaded {effect.function}. Give the module's full name"
+        if close := difflib.get_close_matches(effect.route, strays, n=1, cutoff=0.8):
+            return f"effects.{name}: the agent never sent {effect.route}, and did send {close[0]}, which is undeclared"
     return None
 
 

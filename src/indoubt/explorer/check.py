@@ -16,6 +16,7 @@ from indoubt.explorer.pool import Pool
 from indoubt.explorer.provenance import describe_agent
 from indoubt.explorer.shrink import mark_flaky, shrink
 from indoubt.explorer.tally import Tally
+from indoubt.history.events import Outbound
 from indoubt.history.inputs import InputError, suggest
 from indoubt.history.record import History, Terms
 from indoubt.history.report import WORST_FIRST, Grade, Report
@@ -227,6 +228,9 @@ class _Check:
             report.notes.append(f"Processes that outlived the agent were killed: {leftovers} in the clean run.")
         if not setup.contract.effects and any(sighting.key for sighting in outcome.sightings):
             report.notes.append("This assumes that the service honours Idempotency-Key. A contract can say otherwise.")
+        made = {name for event in outcome.events if isinstance(event, Outbound) for name in event.effects}
+        if baseline.can_explore and (unmade := [name for name in setup.contract.effects if name not in made]):
+            report.notes.append(f"The clean run did not make {', '.join(unmade)}, so the job does not require it.")
         if not baseline.can_explore:
             report.agent_output = "" if baseline.problem else outcome.output
             report.notes += [

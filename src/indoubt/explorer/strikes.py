@@ -62,7 +62,7 @@ def _on_call(call: Outbound | ModelRequest, contract: Contract, workflow: Workfl
         yield from [{"kind": "late_commit"}] * changes
         yield from _on_wire("before", ERROR_STATUSES["before"])
         yield from _misleading(call, contract, workflow, changes)
-    yield from [{"kind": "outage"}, {"kind": "outage", "span": _SHORT_OUTAGE_CALLS}] * ("outage" in workflow.faults)
+    yield from ({"kind": "outage", "span": span} for span in (None, _SHORT_OUTAGE_CALLS) if "outage" in workflow.faults)
 
 
 def _misleading(call: Outbound, contract: Contract, workflow: Workflow, changes: bool) -> Iterator[Strike]:

@@ -6,7 +6,7 @@ It does no I/O itself. It yields what it needs done, so the sync and async shell
 import os
 import random
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -43,6 +43,10 @@ class Invoke(Struct):
 
 class NeverDispatchedError(Exception):
     """A shell throws this in when it did not run the work at all."""
+
+
+class NeverAwaitedError(NeverDispatchedError, TypeError):
+    pass
 
 
 Steps = Generator[Operation[Any] | Invoke | float, Any, Any]  # a float is a pause
@@ -154,12 +158,13 @@ class Call(Struct):
         report = Reconcile(record.job, record.key, record.digest, record.attempts, ruling.now, settle, "ABSENT")
         try:
             found = yield Invoke(self.reconcile, record.ignored, self._current(record))
+            is_found = _is_receipt(found)
         except Exception as error:
             yield replace(report, answer="FAILED")
             if not isinstance(error, NeverDispatchedError) and (yield from self._back_off()):
                 return False, None
             raise self._doubt(ruling, f"Looking it up failed with {type(error).__name__}. ") from error
-        if not (found is None or found is False or (isinstance(found, list | tuple) and not found)):
+        if is_found:
             yield replace(report, answer="FOUND", result=_storable(found))
             return True, found
         latest: Effect = yield report
@@ -214,7 +219,9 @@ class Call(Struct):
                 f"{key} is already {record.state.replace('_', ' ')} with another {', '.join(fields) or 'payload'}"
             )
             error.fields = fields
-        elif self._last_error is not None and isinstance(self._last_error, (NotApplied, *self.not_applied)):
+        elif self._last_error is not None and isinstance(
+            self._last_error, (NotApplied, NeverAwaitedError, *self.not_applied)
+        ):
             return self._last_error
         elif ruling.status == "EXHAUSTED":
             error = Exhausted(f"{key} was not applied, and has no attempts or time left")
@@ -222,6 +229,14 @@ class Call(Struct):
             error = NotApplied(f"{key} was not applied")
         error.key, error.job, error.__cause__ = key, job, self._last_error
         return error
+
+
+def _is_receipt(found: object) -> bool:
+    if found is None or found is False or (isinstance(found, list | tuple) and not found):
+        return False
+    if not found or isinstance(found, Iterator):
+        raise TypeError(f"reconcile returned a {type(found).__name__} that may mean either; return None for absent")
+    return True
 
 
 def _storable(result: object) -> str | None:

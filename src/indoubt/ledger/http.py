@@ -51,6 +51,8 @@ class HttpWriter:
     ) -> None:
         if options.setdefault("replay_safe", key_header is not None) and key_header is None:
             raise ValueError("replay_safe needs the key_header that the service honours")
+        if not hasattr(client, "build_request"):
+            raise TypeError(f"HttpWriter needs an httpx or httpx2 client, not a {type(client).__name__}")
         self._ledger = ledger
         self._client = client
         self._key_header = key_header
@@ -84,6 +86,8 @@ class HttpWriter:
         form, body = ("json", msgspec.json.decode(values.encode(json))) if data is None else ("data", data)
         ignored = {name: body[name] for name in ignore if isinstance(body, dict) and name in body}
         compared = {name: body[name] for name in body if name not in ignored} if ignored else body
+        # A bad header or URL must show now, and not once an attempt is on record.
+        self._client.build_request(method, url, params=params, headers=headers, data=data)
         logical = LogicalRequest()
 
         def send(first: str | None) -> Any:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -42,14 +43,16 @@ class Ledger:
         self,
         location: str | os.PathLike[str],
         *,
-        job: str = DEFAULT_JOB,
+        job: str | None = None,
         subject: str | None = None,
         grant: str | None = None,
         timeout: Duration = 10,
         create: bool = True,
     ) -> None:
         """`location` is a SQLite file or a postgresql:// URL. `timeout` bounds the wait for a lock or a connection."""
-        self._default_caller = Caller(check_name("job", job), subject, grant)
+        self._default_caller = Caller(check_name("job", job or DEFAULT_JOB), subject, grant)
+        self._has_own_job = job is not None
+        self._scoped_threads: list[int] = []
         self.backend = Backend(open_store(location, timeout=to_seconds("timeout", timeout), create=create))
         self._heartbeat = Heartbeat(self.backend)
 
@@ -68,10 +71,22 @@ class Ledger:
     ) -> Iterator[None]:
         """Calls inside the block are for this job, by this subject, under this grant."""
         token = scoped_callers.set({**(scoped_callers.get() or {}), self: self.caller(job, subject, grant)})
+        self._scoped_threads.append(thread := threading.get_ident())
         try:
             yield
         finally:
+            self._scoped_threads.remove(thread)
             scoped_callers.reset(token)
+
+    def _refuse_lost_scope(self, job: str | None) -> None:
+        """A new thread inherits no scope. Under the default job, its call would repeat effects and skip grants."""
+        if job is not None or self._has_own_job or self in (scoped_callers.get() or {}):
+            return
+        if any(thread != threading.get_ident() for thread in list(self._scoped_threads)):
+            raise RuntimeError(
+                "this thread is outside ledger.scope(), and another is inside one. Enter the scope here too, or run "
+                'the call with contextvars.copy_context().run; if the default job is meant, use scope("default")'
+            )
 
     def caller(self, job: str | None = None, subject: str | None = None, grant: Grant | str | None = None) -> Caller:
         """Who is calling: what is given here, else the scope's, else the ledger's own."""
@@ -165,6 +180,8 @@ class Ledger:
     ) -> Steps:
         """One call, for a shell to drive. The decorator and the HTTP writer are both built on it."""
         check_name("key", key)
+        if self._scoped_threads:
+            self._refuse_lost_scope(job)
         digest = values.digest(payload)
         start = Start(
             self.caller(job), key, action, resource or key, payload, digest, ignored, policy.limits, own_name()
@@ -227,6 +244,7 @@ class Ledger:
         grant: Grant | str | None = None,
     ) -> Decision:
         """PENDING, with a request that any process may commit; or DENIED."""
+        self._refuse_lost_scope(grant.job if isinstance(grant, Grant) else job)
         caller, text = self.caller(job, subject, grant), values.encode(payload)
         request = Request(
             id=_new_id("request"),

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from indoubt.ledger.backend import Backend
-from indoubt.ledger.call import Invoke, NeverDispatchedError, Steps
+from indoubt.ledger.call import Invoke, NeverAwaitedError, NeverDispatchedError, Steps
 from indoubt.ledger.context import refusals, running
 from indoubt.ledger.operation import Operation
 
@@ -41,7 +41,9 @@ def _invoke(step: Invoke) -> Any:
         running.reset(token)
     if inspect.iscoroutine(result):
         result.close()
-        raise TypeError("a plain function returned a coroutine, which was never run; declare it with `async def`")
+        raise NeverAwaitedError(
+            "a plain function returned a coroutine, which was never run; declare it with `async def`"
+        )
     return result
 
 

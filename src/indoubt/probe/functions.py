@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .hooks import after_import
-from .link import Link
+from .link import Link, is_worker
 from .origins import Origins
 from .sites import find_site
 
@@ -80,6 +80,9 @@ class Functions:
             self._link.note("no_function", path, [name for name in vars(owner) if name[:1] != "_"][:500])
 
     def wrap(self, path: str, function: Any) -> Any:
+        if is_worker():
+            self._link.note("function", path)
+
         def call(*args: Any, **options: Any) -> Any:
             protocol = self._announce(path, _name_arguments(function, args, options))
             try:

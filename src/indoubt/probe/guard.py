@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .link import SETTINGS_VARIABLE, Link
+from .link import SETTINGS_VARIABLE, Link, is_worker
 
 # The standard library runs these to describe the machine, and none opens a connection.
 _HARMLESS_PROGRAMS = ("uname", "file", "ldconfig", "lsb_release", "sw_vers", "sysctl")
@@ -67,8 +67,7 @@ class Guard:
             self._refuse(_name(address))
 
     def _bind(self, connection: Any, address: Any) -> None:
-        is_worker = os.getpgid(0) != os.getsid(0)  # keepers stay in the group that leads their session
-        if self._discovers and is_worker and connection.family != socket.AF_UNIX and address[1]:
+        if self._discovers and is_worker() and connection.family != socket.AF_UNIX and address[1]:
             self._link.note("listen", address[1])
         if not self._isolated and isinstance(connection, socket.socket):
             import weakref

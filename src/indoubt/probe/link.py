@@ -15,6 +15,11 @@ def read_settings() -> dict[str, Any]:
     return settings
 
 
+def is_worker() -> bool:
+    """Keepers stay in the group that leads their session. Their notes would go unread, and then block them."""
+    return os.getpgid(0) != os.getsid(0)
+
+
 class Link:
     def __init__(self, address: str) -> None:
         self.address = address

@@ -8,6 +8,11 @@ MAX_EVENTS = 100_000
 # Real seconds without an event, by whether a fault has fired: recovery may include a long backoff.
 MAX_SILENCE_SECONDS = {False: 30.0, True: 120.0}
 MAX_RUN_SECONDS = 600.0
+MAX_IDLE_SERVER_SECONDS = 900.0  # on the run's clock, since a server that has lost its job polls for ever
+IDLE_SERVER = (
+    "the agent went on running for 15 minutes, and neither acted nor reported on its job. "
+    'To make that a finding, add under [agent]:\n  deadline = "15m"'
+)
 
 
 class Limits:

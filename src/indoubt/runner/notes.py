@@ -17,6 +17,7 @@ class Notes:
     ) -> None:
         self.sites: dict[int, str] = {}  # by the client's port
         self.listening_port: int | None = None
+        self.functions: set[str] = set()
         self.sources: set[str] = set()
         self.outside_writes: set[str] = set()
         self._link = link
@@ -38,6 +39,8 @@ class Notes:
                     self._clock.remove_sleeper(os.path.basename(sender))
                 case ["site", port, site]:
                     self.sites[port] = site.removeprefix(self._project)
+                case ["function", path]:
+                    self.functions.add(path)
                 case ["listen", port]:
                     self.listening_port = port
                 case ["no_function", path, names]:

@@ -26,7 +26,7 @@ from indoubt.runner.clock import RunClock
 from indoubt.runner.dialer import Dialer
 from indoubt.runner.durables import Durables
 from indoubt.runner.lane import Chore, Lane
-from indoubt.runner.limits import MAX_EVENTS, Limits
+from indoubt.runner.limits import IDLE_SERVER, MAX_EVENTS, MAX_IDLE_SERVER_SECONDS, Limits
 from indoubt.runner.notes import Notes
 from indoubt.runner.output import ClaimReader, Stream
 from indoubt.runner.patience import Patience
@@ -45,8 +45,6 @@ from indoubt.world.reactor import Reactor
 from indoubt.world.wire import Wire
 from indoubt.world.workflow import WorkflowEvents
 
-RESTART_PAUSE_SECONDS = 1.0
-
 _DIAL_SECONDS = 0.003
 _WIND_DOWN_SECONDS = 5.0
 
@@ -58,6 +56,7 @@ class Plan:
     forks: bool = False
     jumps: bool = False
     shift_seconds: float = 0.0
+    restart_seconds: float = 1.0  # on the virtual clock
     resume: Savepoint | None = None
     saves: bool = False
     run_id: str | None = None  # a new one by default
@@ -77,6 +76,7 @@ class Outcome:
     relays: frozenset[str]
     guessed_reads: set[str]
     sources: set[str]
+    functions: set[str]
     outside_writes: set[str]
     listening_port: int | None
     model_host: str | None
@@ -159,6 +159,7 @@ class Run:
             relays=frozenset(name for tools in self._stage.tools.values() for name in tools.relays),
             guessed_reads={read for service in memory.services.values() for read in service.guessed_reads},
             sources=self._notes.sources,
+            functions=self._notes.functions,
             outside_writes=self._notes.outside_writes,
             listening_port=self._notes.listening_port,
             model_host=memory.model_host,
@@ -234,7 +235,7 @@ class Run:
 
     def _prepare_resume(self) -> float:
         """Strike what the job stored, if the schedule says so. Returns how long the restart takes."""
-        pause = RESTART_PAUSE_SECONDS if self._plan.jumps else 0.0
+        pause = self._plan.restart_seconds if self._plan.jumps else 0.0
         lifetimes = [seconds(effect.key_lifetime) or 0.0 for effect in self._contract.effects.values()]
         if self._contract.workflow is None and not any(lifetimes):
             return pause
@@ -304,6 +305,14 @@ class Run:
             and is_asleep(self._lane.keeper_pid)
         ):
             return RunEnd("limit", "the agent is a server, and needs a trigger")
+        idle_seconds = self._clock.now() - self._journal.events[-1].time
+        if (
+            self._worker.job
+            and self._deadline is None
+            and idle_seconds > MAX_IDLE_SERVER_SECONDS
+            and not self._wire.withheld
+        ):
+            return RunEnd("limit", IDLE_SERVER)
         printed = max(self._worker.stdout.size, self._worker.stderr.size)
         problem = self._worker.job and self._worker.job.failure
         problem = problem or self._limits.find_breach(len(self._journal.events), printed, self._injector.has_fired)

@@ -73,6 +73,9 @@ class Desk:
     def commit(self, write: Write, given_id: str | None = None) -> Record:
         label = write.name if write.name in self.effects else "record"
         record = self.records.add(label, write.name, write.event.identity, write.payload, write.key, given_id)
+        spelling = write.effect.reply.get(write.effect.id_field) if isinstance(write.effect.reply, dict) else None
+        if given_id is None and isinstance(spelling, str) and "{id}" in spelling:
+            self.records.rename(record, fill(spelling, record.shown()))  # claims list the id that the agent saw
         record.time = self.journal.record(Commit(write.event.seq, record.id), self.service).time
         return record
 
@@ -87,7 +90,7 @@ class Desk:
         templates = (self.effects[name].lookup_reply for name in event.effects if name in self.effects)
         template = next((template for template in templates if template is not None), "{records}")
         shows = [each.id for record in found for each in (record, *record.changes)]
-        return fill(template, query | {"records": listed}), shows
+        return fill(template, query | {"records": listed, "record": listed[-1] if listed else None}), shows
 
     def _identify(self, name: str, effect: Effect, route: str, payload: Payload, fields: dict[str, object]) -> Identity:
         if effect.identity is None:

@@ -22,9 +22,12 @@ class Record:
     changes: list["Record"] = field(default_factory=list)  # later updates and deletes of it
     deletes: bool = False
     time: float = 0.0
+    bare_id: str | None = None  # what {id} means in a template that spells the id its own way
 
     def shown(self) -> Payload:
-        return {name: value for each in (self, *self.changes) for name, value in each.payload.items()} | {"id": self.id}
+        return {name: value for each in (self, *self.changes) for name, value in each.payload.items()} | {
+            "id": self.bare_id or self.id
+        }
 
     @property
     def is_deleted(self) -> bool:
@@ -62,6 +65,10 @@ class Records:
         if key is not None:
             self.by_key[effect, key] = record
         return record
+
+    def rename(self, record: Record, public_id: str) -> None:
+        self.by_id[public_id] = self.by_id.pop(record.id)
+        record.bare_id, record.id = record.id, public_id
 
     def find(self, effects: list[str], query: Payload, route: str) -> list[Record]:
         records = [record for record in self.by_id.values() if record.effect in effects]

@@ -26,6 +26,7 @@ class ServiceStandIn:
         self.desk = desk
         self.guessed_reads: set[str] = set()
         self._service = service
+        self._last_sent: dict[str, tuple[str | None, int]] = {}
         self._changes: dict[str, list[Record]] = {}  # the updates and deletes of each path
 
     def open(self, request: Request, site: str | None) -> Call:
@@ -41,15 +42,16 @@ class ServiceStandIn:
                 listed = [desk.implicit_name(f"POST {route.partition(' ')[2]}")]
             desk.open_lookup(event, listed, payload) if listed else desk.journal.record(event)
             call = Call.at_once(event, lambda: self.answer_read(event, request, payload))
-            call.stale = lambda: _answer(
-                event.seq, Response.json(200, desk.look_up(event, payload, is_stale=True)[0]), []
-            )
+            call.stale = lambda: _answer(event.seq, _found(desk.look_up(event, payload, is_stale=True)[0]), [])
             return call
         # With nothing declared, an agent that sends the usual header is taken to know that its service honours it.
         header = declared[1].key_header if declared else USUAL_KEY_HEADER
         write = desk.open_write(event, payload, request.headers.get((header or "").lower()))
         if write.key is None and request.method in ("PUT", "DELETE"):
-            write.key = event.digest  # HTTP itself promises that these may be repeated
+            # HTTP itself promises that these may be repeated, as long as nothing else came between.
+            last_digest, turn = self._last_sent.get(request.path, (None, 0))
+            self._last_sent[request.path] = event.digest, turn + (last_digest != event.digest)
+            write.key = repr(self._last_sent[request.path])
         return Call(
             event,
             lambda done: done(self.answer_write(write, request)),
@@ -82,7 +84,7 @@ class ServiceStandIn:
         changes = record.changes if record else self._changes.get(request.path, [])
         if event.role == "lookup" and not changes:
             body, shows = self.desk.look_up(event, payload)
-            return _answer(event.seq, Response.json(200, body), shows)
+            return _answer(event.seq, _found(body), shows)
         shows = [each.id for each in ([record] if record else []) + changes]
         if any(change.deletes for change in changes):
             return _answer(event.seq, Response.error(404, "it has been deleted"), shows)
@@ -123,6 +125,10 @@ class ServiceStandIn:
                 )
         self.guessed_reads.add(fixed)
         return {}
+
+
+def _found(body: object) -> Response:
+    return Response.error(404, "there is no such record") if body is None else Response.json(200, body)
 
 
 def _answer(seq: int, response: Response, shows: list[str]) -> Answer:

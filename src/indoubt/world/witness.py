@@ -17,6 +17,7 @@ class Witness:
     def __init__(self, desk: Desk, list_effects: Callable[[], bytes] | None) -> None:
         self._desk = desk
         self._list_effects = list_effects
+        self._by_id: dict[tuple[str, str | None], Record] = {}  # each table may count its ids from 1
         self._uncommitted: list[Write] = []
         self._listed: Counter[str] | None = None
 
@@ -37,9 +38,11 @@ class Witness:
         given = field_text(answer, write.effect.id_field) if isinstance(answer, dict) else None
         # An id that the caller chose would be the same for a second copy.
         given = None if given == field_text(write.payload, write.effect.id_field) else given
-        known = self._desk.records.by_id.get(given) if given else self._desk.earlier(write)
+        known = self._by_id.get((write.name, given)) if given else self._desk.earlier(write)
         is_repeat = known is not None and (known.effect, known.identity) == (write.name, write.event.identity)
-        return [known.id if known and is_repeat else self._desk.commit(write, given).id]
+        if known is None or not is_repeat:
+            known = self._by_id[write.name, given] = self._desk.commit(write, given)
+        return [known.id]
 
     def catch_up(self) -> None:
         if self._listed is None:
@@ -85,4 +88,6 @@ def _appears(record: Record, text: str) -> bool:
     def has(word: str) -> bool:
         return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text) is not None
 
-    return has(record.id) or ("digest" not in record.identity and all(map(has, record.identity.values())))
+    return (has(record.id) and not record.id.isdigit()) or (
+        "digest" not in record.identity and all(map(has, record.identity.values()))
+    )
