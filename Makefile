@@ -27,6 +27,7 @@ lint: $(VENV)/dev.installed
 bench: $(VENV)/dev.installed
 	$(VENV)/bin/python benchmarks/check_speed.py
 	$(VENV)/bin/python benchmarks/ledger_speed.py
+	$(VENV)/bin/python benchmarks/study_speed.py
 
 # Needs uv.
 pin:
