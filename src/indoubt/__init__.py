@@ -3,7 +3,10 @@
 TYPE_CHECKING = False  # importing typing would double the command's start-up
 
 if TYPE_CHECKING:
+    from indoubt.api import check as check
+    from indoubt.history.inputs import InputError as InputError
     from indoubt.history.ledger import Grant as Grant
+    from indoubt.history.report import Report as Report
     from indoubt.ledger.context import current as current
     from indoubt.ledger.errors import Conflict as Conflict
     from indoubt.ledger.errors import Denied as Denied
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "api": "check",
+    "history.inputs": "InputError",
+    "history.report": "Report",
     "history.ledger": "Grant",
     "ledger.context": "current",
     "ledger.errors": "Conflict Denied Exhausted InDoubt LedgerError NotApplied ResultUnavailable",

@@ -111,6 +111,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = add("demo", "demo:demo", "watch a bundled agent refund twice, then see its fix pass")
 
+    add("explain", "reference:explain", "say what a finding's code means, and its fix").add_argument("code", nargs="?")
+    add("schema", "reference:schema", "print the contract's JSON Schema")
+    completion = add("completion", "reference:completion", "print a shell's completion script")
+    completion.add_argument("shell", choices=["bash", "zsh"])
+
     _add_ledger_commands(commands.add_parser("ledger", help="inspect and settle a ledger's effects and grants"))
 
     for command in (check, replay):

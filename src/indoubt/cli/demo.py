@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import indoubt
-from indoubt.cli.check import check_and_save
+from indoubt.cli.check import check_with_progress
 from indoubt.contract.load import load_contract
 from indoubt.explorer.check import Options
 from indoubt.history.inputs import InputError
@@ -32,7 +32,7 @@ def demo(args: Namespace) -> int:
         terminal.line((f"{number}. {introduction}", "bold underline"), f"\n   {folder / 'agent.py'}\n")
         program = Path(sys.executable).with_name("python")
         options = Options(program=str(program) if program.exists() else sys.executable)
-        report = check_and_save(load_contract(folder), options, out)
+        report = check_with_progress(load_contract(folder), options, folder / "results")
         terminal.show_report(report)
         terminal.line()
         as_expected &= report.verdict == verdict

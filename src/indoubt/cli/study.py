@@ -5,14 +5,15 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from indoubt.cli.check import make_results_folder
+from indoubt.api import make_results_folder
 from indoubt.explorer.check import Options, run_check
 from indoubt.explorer.receipt import Receipt, contract_from, find_differences, read_receipt, receipt_of_check
 from indoubt.history.inputs import InputError
 from indoubt.history.schedule import Origin
+from indoubt.reports.page import render_html
 from indoubt.reports.text import one_line, print_json, print_table
 from indoubt.study.cases import CASES
-from indoubt.study.results import run_study
+from indoubt.study.results import as_report, run_study
 
 
 def study(args: Namespace) -> int:
@@ -20,6 +21,8 @@ def study(args: Namespace) -> int:
     receipt = _run_study(args.db, cold=args.cold)
     receipt.write(path)
     results, seconds = receipt.results, round(time.monotonic() - started, 2)
+    page = path.with_name("study-report.html")
+    page.write_text(render_html(as_report(receipt, seconds), "the recovery study"), encoding="utf-8")
     if args.json:
         print_json(results | {"seconds": seconds, "receipt": str(path)})
         return int(not results["passed"])
@@ -37,7 +40,7 @@ def study(args: Namespace) -> int:
         *missed,
         sep="\n  missed: ",
     )
-    print(f"Took {seconds:.1f} s. Receipt: {path}")
+    print(f"Took {seconds:.1f} s. Receipt: {path}\nReport: {page}")
     return int(not results["passed"])
 
 

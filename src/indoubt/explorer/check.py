@@ -43,6 +43,7 @@ class Options:
     seed: str = "default"
     jobs: int | None = None
     schedule: Schedule | None = None  # run this alone, instead of exploring
+    regressions: tuple[Schedule, ...] = ()  # these run first
     shrinks: bool = True
     cold: bool = False
     unguarded: bool = False
@@ -155,6 +156,10 @@ class _Check:
 
     def _explore(self) -> None:
         options = self._options
+        regressions = [(history, graded) for _, history, graded in self._run_all(list(options.regressions))]
+        if regressions:
+            failing = sum(bool(graded.violations) for _, graded in regressions)
+            self._baseline.notes.append(f"Saved failures ran first: {failing} of {len(regressions)} still fail.")
         frontier = self._new_frontier()
         frontier.extend(0, self._baseline.history)
         while self._depth < options.depth and not self._left_out:
@@ -163,6 +168,10 @@ class _Check:
                 break
             self._depth += 1
             frontier = self._run_level(schedules, goes_on=self._depth < options.depth or options.random_runs > 0)
+        for history, graded in regressions:
+            # Those that exploration reached are counted there, and one that no longer fires tests nothing.
+            if history.schedule.fingerprint() not in self._tried and (graded.violations or not graded.unfired):
+                self._tally.add(history, graded)
         verdicts = self._tally.verdicts
         if options.random_runs and (verdicts["unrecoverable"] or verdicts["inconclusive"]):
             self._baseline.notes.append("Random schedules wait until the systematic ones pass.")

@@ -1,11 +1,13 @@
-"""Adds graded runs up, keeping a history only where it is the best example of a finding."""
+"""Adds graded runs up, and keeps the best example of each finding."""
 
 from dataclasses import dataclass
 
 import msgspec
 
 from indoubt.history.record import History
-from indoubt.history.report import WORST_FIRST, Finding, Grade, Remark, Report, Verdict, Violation
+from indoubt.history.report import WORST_FIRST, Finding, Grade, GradedRun, Remark, Report, Verdict, Violation
+
+MAX_KEPT_RUNS = 10_000
 
 Kind = tuple[str, str | None]
 
@@ -30,6 +32,7 @@ class Tally:
             ("recovered", "contained_failure", "unrecoverable", "inconclusive"), 0
         )
         self.not_covered = 0
+        self._runs: list[tuple[tuple[int, int], GradedRun]] = []
         self._matrix: dict[str, dict[Verdict, int]] = {}
         self._examples: dict[object, _Example] = {}
 
@@ -40,6 +43,8 @@ class Tally:
             row = self._matrix.setdefault(" ".join(filter(None, (fault.event, fault.kind, fault.phase))), {})
             row[grade.verdict] = row.get(grade.verdict, 0) + 1
         rank = len(history.schedule.faults), position
+        if len(self._runs) < MAX_KEPT_RUNS:
+            self._runs.append((rank, GradedRun(history, grade.verdict, grade.violations, grade.reasons)))
         for kind, violation in {kind_of(violation): violation for violation in reversed(grade.violations)}.items():
             self._keep(kind, _Example(rank, as_finding(violation, history)))
         for reason in grade.reasons:
@@ -58,6 +63,7 @@ class Tally:
             findings=[entry for entry in entries if isinstance(entry, Finding)],
             remarks=[entry for entry in entries if isinstance(entry, Remark)],
             not_covered=self.not_covered,
+            graded_runs=[run for _, run in sorted(self._runs, key=lambda ranked: ranked[0])],
             fault_matrix=dict(sorted(self._matrix.items())),
         )
 

@@ -101,6 +101,14 @@ class Remark(Struct, kw_only=True):
     replay: str | None = None
 
 
+class GradedRun(Struct):
+    history: History
+    verdict: Verdict
+    violations: list[Violation]
+    reasons: list[str]
+    name: str | None = None  # for one that is not named by its schedule
+
+
 class Report(Struct, kw_only=True):
     version: int = REPORT_VERSION
     verdict: Verdict
@@ -122,3 +130,10 @@ class Report(Struct, kw_only=True):
     history: History | None = None  # the clean run, or the one run that was asked for
     history_file: str | None = None
     agent_output: str = ""  # shown on the terminal when the clean run fails, and never stored
+    graded_runs: list[GradedRun] = []  # the first 10,000
+    html_file: str | None = None
+    headline: str | None = None  # where the verdict alone would mislead, as in a study with broken controls
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in ("recovered", "contained_failure")

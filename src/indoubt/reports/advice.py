@@ -83,4 +83,8 @@ def _principle(finding: Finding) -> str:
             return _FALLBACK_FIX
         if effect.honours_keys or any(attempt.key for attempt in attempts):
             return _KEY_FIX
-    return FIXES.get(finding.code, "The record lacks evidence, or contradicts itself. Look at the marked event.")
+    return usual_fix(finding.code)
+
+
+def usual_fix(code: Code) -> str:
+    return FIXES.get(code, "The record lacks evidence, or contradicts itself. Look at the marked event.")

@@ -5,18 +5,27 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from indoubt.history.annotations import annotate, summarise
 from indoubt.history.record import History, write_history
-from indoubt.history.report import Finding, Grade, Remark, Report
+from indoubt.history.report import Code, Finding, Grade, Remark, Report
 from indoubt.history.schedule import Origin, write_schedule
 from indoubt.reports.json_report import render_json
+from indoubt.reports.junit import render_junit
+from indoubt.reports.page import render_html
+from indoubt.reports.summary import render_markdown
 
 
 def save_report(
-    report: Report, folder: Path, origin: Origin, replay_command: Sequence[str], judge: Callable[[History], Grade]
+    report: Report,
+    folder: Path,
+    title: str,
+    origin: Origin,
+    replay_command: Sequence[str],
+    judge: Callable[[History], Grade],
 ) -> None:
     """Also fills in the report's file names and replay commands."""
     entries: list[Finding | Remark] = [*report.findings, *(each for each in report.remarks if each.schedule.faults)]
@@ -38,4 +47,13 @@ def save_report(
         write_history(
             Path(report.history_file), annotate(report.history), summarise(report.history, judge(report.history))
         )
+    report.html_file = str(folder / "report.html")
+    Path(report.html_file).write_text(render_html(report, title), encoding="utf-8")
+    (folder / "summary.md").write_text(render_markdown(report), encoding="utf-8")
+    (folder / "junit.xml").write_bytes(render_junit(report, title))
     (folder / "report.json").write_bytes(render_json(report))
+
+
+def is_findings_file(path: Path) -> bool:
+    starts = tuple(code.lower().replace("_", "-") for code in get_args(Code))
+    return path.name.startswith(starts) and path.name.endswith(".schedule.json")

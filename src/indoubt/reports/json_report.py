@@ -12,7 +12,7 @@ from indoubt.reports.text import as_json
 
 def render_json(report: Report) -> bytes:
     fields = msgspec.structs.asdict(report)
-    del fields["history"], fields["agent_output"]
+    del fields["history"], fields["agent_output"], fields["graded_runs"], fields["headline"]
     fields["findings"] = [_finding(finding) for finding in report.findings]
     return as_json(fields)
 

@@ -1,8 +1,10 @@
 """The report for people. Whatever came from the agent is printed as text, never as markup or escapes."""
 
+import io
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from rich.console import Console
 from rich.text import Text
@@ -26,8 +28,8 @@ _HEADINGS = {
 
 
 class Terminal:
-    def __init__(self, *, stderr: bool = False) -> None:
-        self._console = Console(stderr=stderr, soft_wrap=True, highlight=False)
+    def __init__(self, *, stderr: bool = False, file: IO[str] | None = None) -> None:
+        self._console = Console(file=file, stderr=stderr, soft_wrap=True, highlight=False)
 
     def line(self, *parts: str | tuple[str, str]) -> None:
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
@@ -150,6 +152,8 @@ class Terminal:
             self.line(f"Not covered: {count(report.not_covered, 'schedule')}, where a race led away from a fault.")
         if report.guard and report.guard != "namespace":
             self.line(f"Guard: {report.guard}. This system permits no network namespace.")
+        if report.html_file:
+            self.line("Report: ", (report.html_file, "cyan"))
         if report.next_step:
             self.line(f"Verify next: {report.next_step}.")
         meaning = {
@@ -159,3 +163,8 @@ class Terminal:
             "inconclusive": "This is not a pass.",
         }[report.verdict]
         self.line((f"Verdict: {report.verdict}.", f"bold {_STYLES[report.verdict]}"), f" {meaning}")
+
+
+def render_plain(report: Report) -> str:
+    Terminal(file=(text := io.StringIO())).show_report(report)
+    return text.getvalue()

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from indoubt.checker import grade
 from indoubt.explorer.receipt import Receipt, Trace
+from indoubt.explorer.tally import Tally
 from indoubt.history.events import LedgerTables
+from indoubt.history.report import Report
 from indoubt.study.cases import CASES, run_cases
 from indoubt.study.draft import Draft
 from indoubt.study.forgeries import FORGERIES, Forgery
@@ -23,6 +26,23 @@ def run_study(database: str | None, *, cold: bool) -> Receipt:
         "forgeries": forgeries,
     }
     return Receipt(kind="study", provenance=provenance, results=results, traces=traces, options={"cold": cold})
+
+
+def as_report(receipt: Receipt, seconds: float) -> Report:
+    tally = Tally()
+    for position, trace in enumerate(receipt.traces.values()):
+        tally.add(trace.history, grade(trace.history), position)
+    report, results = tally.report(), receipt.results
+    for run in report.graded_runs:
+        run.name = run.history.schedule.seed
+    report.graded_runs.sort(key=lambda run: list(CASES).index(run.name or ""))
+    expected = sum(case["as_expected"] for case in results["cases"])
+    caught = sum(forgery["expected"] in forgery["codes"] for forgery in results["forgeries"])
+    cases, forgeries = f"{expected} of {len(CASES)} cases", f"{caught} of {len(FORGERIES)} forgeries"
+    report.headline = f"{cases} were judged as published, and {forgeries} were rejected."
+    report.notes = ["The findings are those of the three broken controls, which are meant to fail."]
+    report.seconds = seconds
+    return report
 
 
 def _case(name: str, trace: Trace) -> dict[str, Any]:

@@ -1,0 +1,34 @@
+"""`indoubt explain`, `schema` and `completion`."""
+
+import textwrap
+from argparse import Namespace
+
+from indoubt.cli import build_parser
+from indoubt.contract.schema import contract_schema
+from indoubt.history.inputs import InputError, suggest
+from indoubt.reports.advice import usual_fix
+from indoubt.reports.meanings import MEANINGS
+from indoubt.reports.text import print_json, print_table
+
+
+def explain(args: Namespace) -> int:
+    if args.code is None:
+        print_table(("CODE", "MEANING"), MEANINGS.items())
+        return 0
+    code = args.code.upper().replace("-", "_")
+    if code not in MEANINGS:
+        raise InputError(f"no finding has the code {args.code!r}; {suggest(code, MEANINGS)}")
+    print(code, textwrap.fill(MEANINGS[code], 100), textwrap.fill(f"Fix: {usual_fix(code)}", 100), sep="\n\n")
+    return 0
+
+
+def schema(_: Namespace) -> int:
+    print_json(contract_schema())
+    return 0
+
+
+def completion(args: Namespace) -> int:
+    import shtab
+
+    print(shtab.complete(build_parser(), args.shell))
+    return 0

@@ -1,0 +1,56 @@
+"""A report in two sentences, and as Markdown for a pull request."""
+
+import re
+
+from indoubt.history.report import Report
+from indoubt.reports.advice import fix_for
+from indoubt.reports.story import describe_event, describe_schedule, tell_story
+from indoubt.reports.text import count, one_line, printable
+
+
+def headline(report: Report) -> str:
+    if report.headline:
+        return report.headline
+    if report.findings:
+        first, more = report.findings[0], len(report.findings) - 1
+        others = f", and {count(more, 'other rule')} broke" if more else ""
+        return one_line(f"Not safe to ship: {first.message}{others}.")
+    return {
+        "recovered": "No rule was broken, and the job finished in every run.",
+        "contained_failure": "No rule was broken, but the job did not finish in every run.",
+    }.get(report.verdict, "The evidence cannot decide, so this is not a pass.")
+
+
+def coverage(report: Report) -> str:
+    depth = f", with up to {count(report.depth, 'fault')} in each" if report.depth else ""
+    gaps = [f"{count(report.left_out, 'schedule')} left out by --max-runs"] * bool(report.left_out)
+    gaps += [f"{count(report.not_covered, 'schedule')} with a fault that never fired"] * bool(report.not_covered)
+    text = f"{count(report.runs, 'run')}{depth}, in {report.seconds:.1f} s."
+    return (
+        text
+        + (f" Not covered: {' and '.join(gaps)}." if gaps else "")
+        + (f" Verify next: {report.next_step}." if report.next_step else "")
+    )
+
+
+def render_markdown(report: Report) -> str:
+    """Text from the agent appears only in fenced blocks, where it cannot be markup, a link or a mention."""
+    counts = [f"| {verdict.replace('_', ' ')} | {number} |" for verdict, number in report.verdicts.items()]
+    parts = [f"## indoubt: {report.verdict.replace('_', ' ')}", _fenced(f"{headline(report)}\n{coverage(report)}")]
+    parts.append("\n".join(["| Verdict | Runs |", "|---|---:|", *counts]))
+    for finding in report.findings:
+        story = [one_line(f"  {event.actor} {describe_event(event, finding.history)}") for event in tell_story(finding)]
+        lines = [one_line(finding.message), one_line(f"Smallest case: {describe_schedule(finding.schedule)}"), *story]
+        lines += [f"Where: {finding.site}"] * bool(finding.site) + [
+            f"Fix: {fix_for(finding)}",
+            f"Replay: {finding.replay}",
+        ]
+        parts += [f"### `{finding.code}`", _fenced("\n".join(lines))]
+    if doubts := [remark.message for remark in report.remarks if remark.kind == "inconclusive"]:
+        parts += ["### Inconclusive", _fenced("\n".join(doubts[:10]))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    return f"{fence}text\n{printable(text)}\n{fence}"

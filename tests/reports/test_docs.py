@@ -1,0 +1,85 @@
+"""The manual's commands and code, taken from its pages."""
+
+import re
+import shlex
+import subprocess
+import tomllib
+from typing import get_args
+
+import jsonschema
+import pytest
+from support import ENVIRONMENT, ROOT
+
+from indoubt.cli import build_parser
+from indoubt.contract.schema import contract_schema
+from indoubt.history.report import Code
+from indoubt.reports.meanings import MEANINGS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page, *languages):
+    return [block for block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S) if block[0] in languages]
+
+
+def run_commands(text, folder):
+    for line in text.splitlines():
+        ran = subprocess.run(line, shell=True, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, check=False)
+        assert ran.returncode == line.endswith("# exits 1"), line + ran.stdout + ran.stderr
+
+
+def test_the_tutorial_and_then_its_test(tmp_path):
+    for language, text in blocks(ROOT / "docs" / "tutorial.md", "python", "sh"):
+        (tmp_path / "agent.py").write_text(text) if language == "python" else run_commands(text, tmp_path)
+    (tmp_path / "test_agent.py").write_text(blocks(ROOT / "docs" / "ci.md", "python")[0][1])
+    run_commands("pytest test_agent.py", tmp_path)
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs" / "frameworks").iterdir()), ids=lambda page: page.stem)
+def test_a_frameworks_commands(page, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    run_commands(blocks(page, "sh")[0][1], tmp_path)
+
+
+def test_the_ledgers_code(tmp_path, monkeypatch, listener):
+    import httpx
+
+    import indoubt
+
+    class Shop:
+        def refund(self, *_, idempotency_key):
+            return {"key": idempotency_key}
+
+    monkeypatch.chdir(tmp_path)
+    sent = []
+    names = {"shop": Shop(), "url": listener.url, "httpx": httpx, "HttpWriter": indoubt.HttpWriter}
+    names["send"] = lambda payload, idempotency_key: sent.append(payload)
+    decorator, http = (text for _, text in blocks(ROOT / "docs" / "ledger.md", "python"))
+    for text in [decorator, *(text for _, text in blocks(ROOT / "docs" / "grants.md", "python")), http]:
+        exec(text, names)
+    assert (sent, listener.visits) == ([{"template": "refunded"}], 1)
+    assert [effect.state for effect in names["ledger"].effects()] == ["committed"] * 3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_other_block_and_link_is_sound(page):
+    for language, text in blocks(page, "toml", "python", "sh"):
+        if language == "toml":
+            jsonschema.validate({"agent": {"command": ["x"]}} | tomllib.loads(text), contract_schema())
+        elif language == "python":
+            compile(text, page.name, "exec")
+        for words in (shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("indoubt ")):
+            assert build_parser().parse_args(words[1 : words.index("--") if "--" in words else None]).handler
+    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_schema_takes_every_contract_and_refuses_a_typo():
+    for path in [*ROOT.glob("examples/**/*.toml"), *ROOT.glob("tests/specimens/*/*.toml")]:
+        jsonschema.validate(tomllib.loads(path.read_text()), contract_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"agent": {"command": ["x"], "restart": 1}}, contract_schema())
+
+
+def test_every_code_is_explained():
+    assert set(MEANINGS) == set(get_args(Code))
