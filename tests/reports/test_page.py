@@ -57,12 +57,13 @@ def test_by_keyboard_on_a_narrow_dark_screen(project, page):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
 
 
-def test_2000_runs_fit_in_5_mb_and_the_last_one_opens(project, page):
-    result = project.write("for n in range(6): post({'order': n}, key=str(n))").check(depth=2)
-    assert result["runs"] == 2000
+def test_2000_runs_fit_in_5_mb_and_the_last_one_opens(project, page, full):
+    runs = 2000 if full else 200
+    result = project.write("for n in range(6): post({'order': n}, key=str(n))").check("--max-runs", runs, depth=2)
+    assert result["runs"] == runs
     size = (result.cwd / result["html_file"]).stat().st_size
-    assert size < 5_000_000
-    page.goto((result.cwd / result["html_file"]).as_uri() + "#run-1999")
+    assert size * 2000 / runs < 5_000_000
+    page.goto((result.cwd / result["html_file"]).as_uri() + f"#run-{runs - 1}")
     expect(page.locator("#run h2")).to_contain_text(", then ")
     print(size, "bytes; shown after", page.evaluate("Math.round(performance.now())"), "ms")
 
@@ -82,7 +83,7 @@ def refund(card: str):
     body = json.dumps({{"order": {HOSTILE!r}, "card": card}}).encode()
     print({HOSTILE!r}, os.environ["TOKEN"])
     urlopen(Request(url, body, {{"Authorization": "SECRET-header"}}), timeout=5)
-StructuredTool.from_function(refund, name={HOSTILE!r}, description="x").invoke({{"card": "SECRET-payload"}})
+StructuredTool.from_function(refund, name={HOSTILE.rstrip(chr(0))!r}, description="x").invoke({{"card": "SECRET-payload"}})
 """
     project.write(source, agent='env = { TOKEN = "SECRET-variable" }', tables=REFUND + "[workflow]\ntools = true")
     shown = indoubt("check", project.folder, "--depth", 1, cwd=project.root)

@@ -41,7 +41,7 @@ function eventRow([from, to, words, inDoubt, record], lanes, broken) {
   const arrow = ["arrow", end < start && "leftward", record.event.endsWith(".reply") && "reply"].filter(Boolean).join(" ");
   const summary = make("summary", { style: `--span: ${span}; --inset: ${50 / (right - left + 1)}%` },
     make("time", {}, `${record.time.toFixed(2)} s`),
-    make("span", { class: "words" }, isBroken ? `✗ ${words}: ${broken[0]}` : words),
+    make("span", { class: "words", "data-lane": start && start === end && !isFault ? `${from} ` : "" }, isBroken ? `✗ ${words}: ${broken[0]}` : words),
     start !== end && make("span", { class: arrow }));
   const classes = [inDoubt && "doubt", isFault && "fault", isBroken && "broken"].filter(Boolean).join(" ");
   return make("details", { class: classes, id: `event-${record.seq}` }, summary, make("pre", {}, JSON.stringify(record, null, 2)));
