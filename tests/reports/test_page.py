@@ -83,7 +83,8 @@ def refund(card: str):
     body = json.dumps({{"order": {HOSTILE!r}, "card": card}}).encode()
     print({HOSTILE!r}, os.environ["TOKEN"])
     urlopen(Request(url, body, {{"Authorization": "SECRET-header"}}), timeout=5)
-StructuredTool.from_function(refund, name={HOSTILE.rstrip(chr(0))!r}, description="x").invoke({{"card": "SECRET-payload"}})
+name = {HOSTILE!r}[:-1]  # LangChain refuses a NUL in a name
+StructuredTool.from_function(refund, name=name, description="x").invoke({{"card": "SECRET-payload"}})
 """
     project.write(source, agent='env = { TOKEN = "SECRET-variable" }', tables=REFUND + "[workflow]\ntools = true")
     shown = indoubt("check", project.folder, "--depth", 1, cwd=project.root)
