@@ -61,7 +61,8 @@ def test_the_testers_death_leaves_no_worker(project, death):
     mark = uuid.uuid4().hex
     source = f"import subprocess; subprocess.run(['sh', '-c', 'sleep 600', 'child-{mark}'], start_new_session=True)"
     project.write(source, agent=f'env = {{ MARK = "{mark}" }}')
-    command = [BIN / "indoubt", "check", project.folder]
+    # A background job inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", BIN / "indoubt", "check", project.folder]
     with subprocess.Popen(command, cwd=project.root, env=ENVIRONMENT, stderr=subprocess.PIPE) as tester:
         wait_for(lambda: processes_marked(f"child-{mark}"))
         tester.send_signal(death)
