@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from indoubt.ledger.ledger import Ledger as Ledger
     from indoubt.ledger.logical_request import LogicalRequest as LogicalRequest
     from indoubt.store.base import StoreError as StoreError
+    from indoubt.watch.runs import Watch as Watch
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ _EXPORTS = {
     "ledger.ledger": "Ledger",
     "ledger.logical_request": "LogicalRequest",
     "store.base": "StoreError",
+    "watch.runs": "Watch",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from support import ENVIRONMENT, ROOT
 
-from indoubt.cli import build_parser
+from indoubt.cli.parser import build_parser
 from indoubt.contract.schema import contract_schema
 from indoubt.history.report import Code
 from indoubt.reports.meanings import MEANINGS

@@ -1,13 +1,12 @@
 """The `indoubt` command. Each subcommand loads its code only when it runs, so that start-up stays quick."""
 
-import argparse
 import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from indoubt import __version__
+from indoubt.cli.parser import build_parser
 
 BAD_USAGE = 2
 INCONCLUSIVE = 3
@@ -46,142 +45,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         return INCONCLUSIVE
     return code
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="indoubt", description="Crash-test agents that act on the world.")
-    parser.add_argument("--version", action="version", version=f"indoubt {__version__}")
-    parser.set_defaults(handler=None)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-
-    def add(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(handler=handler)
-        return command
-
-    check = add("check", "check:check", "find a crash or lost reply that makes an agent act twice or lie")
-    check.epilog = "Exit codes: 0 no violation, 1 violation, 2 bad usage or contract, 3 inconclusive."
-    check.add_argument("path", nargs="?", metavar="PATH", help="a contract or its folder (default: this folder)")
-    check.add_argument(
-        "--service",
-        action="append",
-        default=[],
-        metavar="VARIABLE",
-        help="check the command after -- without a contract; VARIABLE receives a stand-in's URL",
-    )
-    check.add_argument("--depth", type=at_least(0), default=2, metavar="N", help="most faults in a run (default: 2)")
-    check.add_argument("--max-runs", type=at_least(2), default=2000, metavar="N", help="most runs (default: 2000)")
-    check.add_argument("--jobs", type=at_least(1), metavar="N", help="runs at once (default: enough for all cores)")
-    check.add_argument("--random", type=at_least(0), default=0, metavar="N", help="then N deeper random schedules")
-    check.add_argument("--seed", default="default", help="for --random")
-    check.add_argument("--schedule", metavar="FILE", help="run this schedule instead of exploring")
-
-    replay = add("replay", "check:replay", "run one saved schedule, and show its timeline")
-    replay.add_argument("schedule", metavar="SCHEDULE_FILE")
-    replay.add_argument("path", nargs="?", metavar="PATH", help="a contract (default: the one it was found with)")
-
-    grade = add("grade", "check:grade_history", "judge a stored history again, running nothing")
-    grade.add_argument("history", metavar="HISTORY_FILE")
-
-    init = add("init", "init:init", "watch one guarded run of the command after --, and write a contract for it")
-    init.add_argument(
-        "--service", action="append", default=[], metavar="VARIABLE", help="one that holds a service's URL"
-    )
-    init.add_argument("--trigger", metavar="REQUEST", help="for a server: 'POST http://127.0.0.1:8000/path'")
-    init.add_argument("--trigger-json", metavar="JSON", help="the trigger's body")
-    init.add_argument(
-        "--record", metavar="URL", help="take the script from this real model endpoint, which may cost money"
-    )
-    init.add_argument(
-        "--max-calls", type=at_least(1), default=10, metavar="N", help="the cap on --record (default: 10)"
-    )
-    init.add_argument(
-        "--output", default="indoubt.toml", metavar="FILE", help="it must not exist (default: indoubt.toml)"
-    )
-    init.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
-
-    study = add("study", "study:study", "reproduce the published recovery study")
-    study.add_argument("--db", metavar="URL", help="a postgresql:// database to make schemas in (default: SQLite)")
-    study.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
-    study.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-
-    verify = add("verify", "study:verify", "run a study or a check again, and compare it with its receipt")
-    verify.add_argument("receipt", metavar="RECEIPT")
-    verify.add_argument("--db", metavar="URL", help="for a study on PostgreSQL")
-
-    demo = add("demo", "demo:demo", "watch a bundled agent refund twice, then see its fix pass")
-
-    add("explain", "reference:explain", "say what a finding's code means, and its fix").add_argument("code", nargs="?")
-    add("schema", "reference:schema", "print the contract's JSON Schema")
-    completion = add("completion", "reference:completion", "print a shell's completion script")
-    completion.add_argument("shell", choices=["bash", "zsh"])
-
-    _add_ledger_commands(commands.add_parser("ledger", help="inspect and settle a ledger's effects and grants"))
-
-    for command in (check, replay):
-        command.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
-        command.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
-        command.add_argument("--keep-payloads", action="store_true", help="store whole payloads in histories")
-    for command in (check, replay, grade):
-        command.add_argument("--require", choices=["recovered"], help="also fail if a run stopped safely, unfinished")
-        command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    for command in (check, replay, demo, study):
-        command.add_argument("--out", default=".indoubt", metavar="DIR", help="where results go (default: .indoubt)")
-    return parser
-
-
-def _add_ledger_commands(ledger: argparse.ArgumentParser) -> None:
-    commands = ledger.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def add(name: str, summary: str, *, has_job: bool = True) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(handler="ledger:run", action=name)
-        command.add_argument(
-            "--db", metavar="LOCATION", help="a file or postgresql:// URL (default: $INDOUBT_DB, or effects.db)"
-        )
-        command.add_argument("--json", action="store_true", help="print JSON")
-        if has_job:
-            command.add_argument("--job")
-        return command
-
-    listing = add("list", "list effects")
-    listing.add_argument("--state", choices=["in_doubt", "running", "committed", "not_applied"])
-    listing.add_argument("--grants", action="store_true", help="list grants instead")
-
-    add("show", "show one effect, and every decision about it").add_argument("key")
-
-    resolve = add("resolve", "say what became of an effect in doubt")
-    resolve.add_argument("key")
-    outcome = resolve.add_mutually_exclusive_group(required=True)
-    outcome.add_argument("--committed", action="store_true", help="it happened")
-    outcome.add_argument("--not-applied", action="store_true", help="it did not and never will, so it may run again")
-    resolve.add_argument("--result", metavar="JSON", help="what later calls return (default: null)")
-    resolve.add_argument("--note")
-
-    grant = add("grant", "give a subject permission")
-    grant.add_argument("subject")
-    grant.add_argument("--action", action="append", dest="actions", help="a name, a prefix and *, or read; repeatable")
-    grant.add_argument("--resource", action="append", dest="resources", help="a name, or a prefix and * (default: *)")
-    grant.add_argument("--expires", metavar="WHEN", help="a duration such as 2h, or an ISO 8601 time with its zone")
-    grant.add_argument("--delegations", type=at_least(0), default=0, metavar="N", help="how far it may be passed on")
-    grant.add_argument("--parent", metavar="GRANT", help="delegate from this grant")
-    grant.add_argument("--issuer")
-    grant.add_argument("--id")
-
-    revoke = add("revoke", "revoke a grant, or with --job every write of a job")
-    revoke.add_argument("grant", nargs="?")
-    revoke.add_argument("--note")
-
-    add("audit", "rebuild the state from the log, and compare it with the tables", has_job=False)
-
-    prune = add("prune", "drop the payloads and results of old effects, whose keys stay used", has_job=False)
-    prune.add_argument("--older-than", required=True, metavar="DURATION", help="such as 90d")
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
-        return int(text)
-
-    return convert

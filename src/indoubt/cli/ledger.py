@@ -1,11 +1,10 @@
 """`indoubt ledger`."""
 
 import getpass
-import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -13,16 +12,20 @@ import msgspec
 from indoubt.checker.ledger_audit import audit_ledger
 from indoubt.history.inputs import InputError
 from indoubt.history.ledger import Effect, Entry, Grant
+from indoubt.history.report import Violation
+from indoubt.history.times import format_time
+from indoubt.ledger.backend import default_database
 from indoubt.ledger.context import Current
 from indoubt.ledger.errors import Denied
 from indoubt.ledger.ledger import Ledger
-from indoubt.ledger.tables import GRANTS, read_snapshot
+from indoubt.ledger.remote import RemoteBackend
+from indoubt.ledger.tables import read_snapshot
 from indoubt.reports.text import count, one_line, print_json, print_table
 from indoubt.store.base import StoreError
 
 
 def run(args: Namespace) -> int:
-    location = args.db or os.environ.get("INDOUBT_DB") or "effects.db"
+    location = args.db or default_database()
     try:
         # A mistyped path must not pass for an empty ledger. Only a grant may come before the first effect.
         with Ledger(location, create=args.action == "grant") as ledger:
@@ -33,14 +36,13 @@ def run(args: Namespace) -> int:
 
 def _list(ledger: Ledger, args: Namespace) -> None:
     if args.grants:
-        grants = (GRANTS.decode(body) for _, body in ledger.backend.store.scan(GRANTS.name))
-        _print_grants([grant for grant in grants if args.job in (None, grant.job)], args)
+        _print_grants([grant for grant in ledger.backend.grants() if args.job in (None, grant.job)], args)
         return
     effects = ledger.effects(job=args.job, state=args.state)
     if args.json:
         print_json([_effect_fields(effect) for effect in effects])
     else:
-        rows = ((each.state, each.job, each.key, each.attempts, _moment(each.updated)) for each in effects)
+        rows = ((each.state, each.job, each.key, each.attempts, format_time(each.updated)) for each in effects)
         print_table(("STATE", "JOB", "KEY", "ATTEMPTS", "UPDATED"), rows)
 
 
@@ -51,11 +53,11 @@ def _show(ledger: Ledger, args: Namespace) -> None:
     if args.json:
         print_json(fields | {"log": entries})
         return
-    for name, value in (fields | {"updated": _moment(effect.updated)}).items():
+    for name, value in (fields | {"updated": format_time(effect.updated)}).items():
         print(f"{name + ':':<12} {one_line(value if isinstance(value, str) else msgspec.json.encode(value).decode())}")
     print()
     print_table(
-        ("TIME", "STEP", "STATUS", "DETAIL"), ((_moment(e.time), e.step, e.status, _detail(e)) for e in entries)
+        ("TIME", "STEP", "STATUS", "DETAIL"), ((format_time(e.time), e.step, e.status, _detail(e)) for e in entries)
     )
 
 
@@ -66,7 +68,7 @@ def _resolve(ledger: Ledger, args: Namespace) -> None:
         result = msgspec.json.decode(args.result or "null")
     except msgspec.DecodeError as error:
         raise InputError(f"--result: {error}. A string needs its own quotes: --result '\"re_123\"'") from None
-    with ledger.scope(_find(ledger, args).job, subject=getpass.getuser()):
+    with ledger.scope(_find(ledger, args).job, subject=ledger.backend.subject or getpass.getuser()):
         effect = ledger.resolve(args.key, committed=args.committed, result=result, note=args.note)
     _say(args, _effect_fields(effect), f"{effect.key} of job {effect.job} is now {effect.state}.")
 
@@ -91,8 +93,11 @@ def _revoke(ledger: Ledger, args: Namespace) -> None:
 
 
 def _audit(ledger: Ledger, args: Namespace) -> int:
-    with ledger.backend.store.snapshot() as reader:
-        findings = list(audit_ledger(read_snapshot(reader)))
+    if isinstance(ledger.backend, RemoteBackend):
+        findings = ledger.backend.client.get("ledger/audit", list[Violation], is_slow=True)
+    else:
+        with ledger.backend.store.snapshot() as reader:
+            findings = list(audit_ledger(read_snapshot(reader)))
     in_doubt = sum(1 for _ in ledger.effects(state="in_doubt"))
     if args.json:
         print_json({"clean": not findings, "in_doubt": in_doubt, "findings": findings})
@@ -138,7 +143,7 @@ def _print_grants(grants: Iterable[Grant], args: Namespace) -> None:
             g.subject,
             ",".join(g.actions),
             ",".join(g.resources),
-            "revoked" if g.revoked else _moment(g.expires),
+            "revoked" if g.revoked else format_time(g.expires),
         )
         for g in grants
     )
@@ -148,10 +153,6 @@ def _print_grants(grants: Iterable[Grant], args: Namespace) -> None:
 def _detail(entry: Entry) -> str:
     facts = {name: getattr(entry, name) for name in ("attempt", "subject", "reason", "note")}
     return " ".join(f"{name}={value}" for name, value in facts.items() if value is not None)
-
-
-def _moment(time: float | None) -> str:
-    return "-" if time is None else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _say(args: Namespace, value: object, words: str) -> None:

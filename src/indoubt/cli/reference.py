@@ -3,7 +3,7 @@
 import textwrap
 from argparse import Namespace
 
-from indoubt.cli import build_parser
+from indoubt.cli.parser import build_parser
 from indoubt.contract.schema import contract_schema
 from indoubt.history.inputs import InputError, suggest
 from indoubt.reports.advice import usual_fix

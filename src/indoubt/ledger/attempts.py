@@ -168,6 +168,7 @@ class Finish(Operation[bool]):
     outcome: Outcome
     result: str | None = None
     error: str | None = None  # the exception's type alone: its message may quote a secret
+    grant: str | None = None  # for a server, which takes the word only of one who was allowed to try
 
     def decide(self, transaction: Transaction) -> bool:
         record = transaction.get(EFFECTS, address(self.job, self.key))
@@ -201,6 +202,7 @@ class Reconcile(Operation[Effect | None]):
     settle: float | None
     answer: Literal["FOUND", "ABSENT", "FAILED"]
     result: str | None = None
+    grant: str | None = None
 
     def decide(self, transaction: Transaction) -> Effect | None:
         record = transaction.get(EFFECTS, address(self.job, self.key))
@@ -229,6 +231,7 @@ class Resolve(Operation[Effect]):
     result: str | None = None
     subject: str | None = None
     note: str | None = None
+    attempts: int | None = None  # as the person saw it: their word is not about an attempt made since
 
     def decide(self, transaction: Transaction) -> Effect:
         record = transaction.get(EFFECTS, address(self.job, self.key))
@@ -239,6 +242,8 @@ class Resolve(Operation[Effect]):
             return record
         if record.state in ("committed", "running"):
             raise ValueError(f"{self.key} is {record.state}, and so cannot be resolved")
+        if self.attempts not in (None, record.attempts):
+            raise ValueError(f"{self.key} has been attempted again since; look at it once more")
         status = "COMMITTED" if self.committed else "NOT_APPLIED"
         log(transaction, "resolve", status, self.job, self.key, subject=self.subject, note=self.note)
         if self.committed:

@@ -35,7 +35,7 @@ def find_denial(transaction: Transaction, caller: Caller, action: str, resource:
     if chain[0].subject != caller.subject:
         return "SUBJECT_MISMATCH"
     for grant in chain:
-        if grant.job != caller.job or not _allows(grant.actions, action) or not _covers(grant.resources, resource):
+        if grant.job != caller.job or not _allows(grant.actions, action) or not covers(grant.resources, resource):
             return "SCOPE_MISMATCH"
     return "REVOKED" if job_is_revoked else _lapse(transaction, chain)
 
@@ -58,13 +58,13 @@ def _lapse(transaction: Transaction, chain: list[Grant]) -> Reason | None:
     return "EXPIRED" if any(grant.expires is not None and grant.expires <= transaction.now for grant in chain) else None
 
 
-def _covers(patterns: Iterable[str], name: str) -> bool:
+def covers(patterns: Iterable[str], name: str) -> bool:
     """A pattern is a name, or a prefix and `*`. That is as much as lets "narrower" be decided."""
     return any(name == pattern or (pattern[-1:] == "*" and name.startswith(pattern[:-1])) for pattern in patterns)
 
 
 def _allows(actions: tuple[str, ...], action: str) -> bool:
-    return action in actions if action == READ_ACTION else _covers(actions, action)
+    return action in actions if action == READ_ACTION else covers(actions, action)
 
 
 class Issue(Operation[Reason | None]):
@@ -101,7 +101,7 @@ class Issue(Operation[Reason | None]):
             child.job == parent.job
             and child.delegations < parent.delegations
             and all(_allows(parent.actions, action) for action in child.actions)
-            and all(_covers(parent.resources, resource) for resource in child.resources)
+            and all(covers(parent.resources, resource) for resource in child.resources)
             and (parent.expires is None or (child.expires is not None and child.expires <= parent.expires))
         )
         return _lapse(transaction, chain) if is_narrower else "SCOPE_MISMATCH"

@@ -1,23 +1,131 @@
-"""Where operations are decided."""
+"""Where operations are decided: in a database that this process opens, or by a server."""
 
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from indoubt.history.ledger import Effect, Entry, Grant, State
+from indoubt.ledger.attempts import is_abandoned
 from indoubt.ledger.operation import Operation, Reply
+from indoubt.ledger.pruning import plan_pruning
+from indoubt.ledger.tables import EFFECTS, GRANTS, LOG, address
 from indoubt.store.base import Store
+from indoubt.store.connect import open_store
 from indoubt.store.transactions import Transactor
 
 if TYPE_CHECKING:
     from asyncio import Future
 
 
-class Backend:
+class Backend(ABC):
+    @property
+    @abstractmethod
+    def store(self) -> Store: ...
+
+    @property
+    def subject(self) -> str | None:
+        """Who every call is by, where that is not the caller's to say."""
+        return None
+
+    @abstractmethod
+    def now(self) -> float: ...
+
+    @abstractmethod
+    def perform(self, operation: Operation[Reply]) -> Reply: ...
+
+    @abstractmethod
+    def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
+        """For a running event loop. A task that is cancelled while it awaits this hears so only once it is done."""
+
+    @abstractmethod
+    def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
+        """In the order of their addresses, from the one that follows `after`."""
+
+    @abstractmethod
+    def find(self, job: str, key: str) -> Effect | None: ...
+
+    @abstractmethod
+    def log(self, job: str | None, key: str | None, after: int = 0) -> Iterator[tuple[int, Entry]]: ...
+
+    @abstractmethod
+    def grants(self) -> Iterable[Grant]: ...
+
+    @abstractmethod
+    def prune(self, older_than: float) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalBackend(Backend):
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self._store = store
         self._transactor = Transactor(store)
+
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    def now(self) -> float:
+        return self._store.now()
 
     def perform(self, operation: Operation[Reply]) -> Reply:
         return self._transactor.run(operation.decide, hopeful=operation.hopeful)
 
     def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
-        """For a running event loop. A task that is cancelled while it awaits this hears so only once it is done."""
         return self._transactor.submit(operation.decide, hopeful=operation.hopeful)
+
+    def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
+        if state in ("running", "in_doubt"):
+            unsettled = self._store.due(EFFECTS.name, math.inf, 2**62)
+            rows: Iterable[tuple[str, str]] = sorted(row for row in unsettled if row[0] > after)
+        else:
+            rows = self._store.scan(EFFECTS.name, "" if job is None else address(job, ""), after)
+        records = (self._as_of_now(body) for _, body in rows)
+        return (record for record in records if state in (None, record.state) and job in (None, record.job))
+
+    def find(self, job: str, key: str) -> Effect | None:
+        row = self._store.read(EFFECTS.name, address(job, key))
+        return self._as_of_now(row[1]) if row else None
+
+    def log(self, job: str | None, key: str | None, after: int = 0) -> Iterator[tuple[int, Entry]]:
+        subject = None if job is None or key is None else address(job, key)
+        return ((position, LOG.decode(body)) for position, body in self._store.log(subject, after))
+
+    def grants(self) -> Iterable[Grant]:
+        return (GRANTS.decode(body) for _, body in self._store.scan(GRANTS.name))
+
+    def prune(self, older_than: float) -> int:
+        return sum(self.perform(batch) for batch in plan_pruning(self._store, self.now() - older_than))
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _as_of_now(self, body: str) -> Effect:
+        record = EFFECTS.decode(body)
+        if record.running is not None and is_abandoned(record, self.now()):
+            since = max(record.doubt_since, min(self.now(), record.running.lease_until))
+            return replace(record, state="committed" if record.succeeded else "in_doubt", doubt_since=since)
+        return record
+
+
+def default_database() -> str:
+    return os.environ.get("INDOUBT_DB") or "effects.db"
+
+
+def is_server(location: str | os.PathLike[str]) -> bool:
+    return os.fspath(location).lower().startswith(("http://", "https://"))
+
+
+def open_backend(
+    location: str | os.PathLike[str], *, token: str | None = None, timeout: float = 10.0, create: bool = True
+) -> Backend:
+    if is_server(location):
+        from indoubt.ledger.remote import RemoteBackend
+
+        return RemoteBackend(os.fspath(location), token, timeout)
+    return LocalBackend(open_store(location, timeout=timeout, create=create))

@@ -70,7 +70,12 @@ class Call(Struct):
         while True:
             start.token = f"{_chance.getrandbits(64):x}"
             asked = time.monotonic()
-            ruling: Ruling = yield start
+            try:
+                ruling: Ruling = yield start
+            except StoreError as failure:
+                if self._last_error is None:  # StoreError says that nothing ran
+                    raise
+                raise InDoubt(f"{start.key} is in doubt: {failure}", key=start.key, job=start.caller.job) from failure
             record = ruling.record
             if record is None or ruling.status in ("CONFLICT", "EXHAUSTED", "NOT_APPLIED"):
                 raise self._refusal(ruling)
@@ -134,7 +139,8 @@ class Call(Struct):
         self, record: Effect, outcome: Outcome, result: str | None, error: BaseException | None = None
     ) -> Steps:
         name = None if error is None else type(error).__name__
-        finish = Finish(record.job, record.key, self.start.token, record.attempts, record.digest, outcome, result, name)
+        token, grant = self.start.token, self.start.caller.grant
+        finish = Finish(record.job, record.key, token, record.attempts, record.digest, outcome, result, name, grant)
         for pause in _RECORDING_PAUSES:
             try:
                 return (yield finish)
@@ -156,6 +162,7 @@ class Call(Struct):
             raise self._doubt(ruling, "")
         settle = self.policy.settle
         report = Reconcile(record.job, record.key, record.digest, record.attempts, ruling.now, settle, "ABSENT")
+        report.grant = self.start.caller.grant
         try:
             found = yield Invoke(self.reconcile, record.ignored, self._current(record))
             is_found = _is_receipt(found)

@@ -60,5 +60,5 @@ class Heartbeat:
                 if due <= time.monotonic():
                     attempt[0] = time.monotonic() + renewal.lease / _RENEWALS_PER_LEASE
                     with suppress(StoreError):  # two more tries remain before the lease runs out
-                        if self._backend.store.now() >= until or not self._backend.perform(renewal):
+                        if self._backend.now() >= until or not self._backend.perform(renewal):
                             self.drop(renewal.token)

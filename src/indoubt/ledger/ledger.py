@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +9,11 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from msgspec.structs import replace
-
-from indoubt.history.ledger import READ_ACTION, Effect, Entry, Grant, Request, State
+from indoubt.history.ledger import Effect, Entry, Grant, Request, State
 from indoubt.ledger import values
-from indoubt.ledger.attempts import Resolve, Start, is_abandoned
+from indoubt.ledger.attempts import Resolve, Start
 from indoubt.ledger.authority import MAX_DELEGATIONS, FindGrant, Issue, RevokeGrant, RevokeJob, denied
-from indoubt.ledger.backend import Backend
+from indoubt.ledger.backend import open_backend
 from indoubt.ledger.binding import Binding, Template
 from indoubt.ledger.call import Call, Steps, Work
 from indoubt.ledger.context import scoped_callers
@@ -24,13 +21,9 @@ from indoubt.ledger.leases import Heartbeat
 from indoubt.ledger.operation import DEFAULT_JOB, Caller
 from indoubt.ledger.owners import own_name
 from indoubt.ledger.policy import Duration, Policy, PolicyOptions, to_seconds
-from indoubt.ledger.pruning import plan_pruning
 from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup
 from indoubt.ledger.shells import drive, drive_async
-from indoubt.ledger.tables import EFFECTS, LOG, address, check_name
-from indoubt.store.connect import open_store
-
-DEFAULT_QUEUE = "default"
+from indoubt.ledger.tables import DEFAULT_QUEUE, check_name, check_write_action
 
 _LONGEST_GRANT_SECONDS = 1e9  # more than this is surely a Unix time
 
@@ -46,14 +39,19 @@ class Ledger:
         job: str | None = None,
         subject: str | None = None,
         grant: str | None = None,
+        token: str | None = None,
         timeout: Duration = 10,
         create: bool = True,
     ) -> None:
-        """`location` is a SQLite file or a postgresql:// URL. `timeout` bounds the wait for a lock or a connection."""
-        self._default_caller = Caller(check_name("job", job or DEFAULT_JOB), subject, grant)
+        """`location` is a SQLite file, a postgresql:// URL, or a server's URL, which needs `token` or $INDOUBT_TOKEN.
+
+        `timeout` bounds the wait for a lock or a connection.
+        """
+        own_job = check_name("job", job or DEFAULT_JOB)
         self._has_own_job = job is not None
         self._scoped_threads: list[int] = []
-        self.backend = Backend(open_store(location, timeout=to_seconds("timeout", timeout), create=create))
+        self.backend = open_backend(location, token=token, timeout=to_seconds("timeout", timeout), create=create)
+        self._default_caller = Caller(own_job, subject or self.backend.subject, grant)
         self._heartbeat = Heartbeat(self.backend)
 
     def __enter__(self) -> Self:
@@ -63,7 +61,7 @@ class Ledger:
         self.close()
 
     def close(self) -> None:
-        self.backend.store.close()
+        self.backend.close()
 
     @contextmanager
     def scope(
@@ -126,7 +124,7 @@ class Ledger:
             job_of = None if job is None else binding.namer("job", job)
             resource_of = None if resource is None else binding.namer("resource", resource)
             look_up = None if reconcile is None else binding.adapt(reconcile)
-            name = _write_action(action or binding.name)
+            name = check_write_action(action or binding.name)
             keeps_ignored = policy.replay_safe or reconcile is not None
 
             def steps(args: tuple[Any, ...], keywords: dict[str, Any]) -> Steps:
@@ -252,7 +250,7 @@ class Ledger:
             key=check_name("key", key),
             subject=caller.subject,
             grant=caller.grant,
-            action=_write_action(action),
+            action=check_write_action(action),
             resource=check_name("queue", queue),
             digest=values.digest(text),
             payload=text,
@@ -294,34 +292,18 @@ class Ledger:
         return self.backend.perform(Resolve(caller.job, key, committed, text, caller.subject, note))
 
     def prune(self, older_than: Duration) -> int:
-        store = self.backend.store
-        before = store.now() - to_seconds("older_than", older_than)
-        return sum(self.backend.perform(batch) for batch in plan_pruning(store, before))
+        return self.backend.prune(to_seconds("older_than", older_than))
 
     def effects(self, *, job: str | None = None, state: State | None = None) -> Iterator[Effect]:
         """Of every job, unless one is named. One whose worker is gone is shown as in doubt."""
-        store = self.backend.store
-        if state in ("running", "in_doubt"):
-            rows: Iterable[tuple[str, str]] = store.due(EFFECTS.name, math.inf, 2**62)
-        else:
-            rows = store.scan(EFFECTS.name, "" if job is None else address(job, ""))
-        records = (self._as_of_now(body) for _, body in rows)
-        return (record for record in records if state in (None, record.state) and job in (None, record.job))
+        return self.backend.effects(job, state)
 
     def find(self, key: str, *, job: str | None = None) -> Effect | None:
-        row = self.backend.store.read(EFFECTS.name, address(self.caller(job).job, key))
-        return self._as_of_now(row[1]) if row else None
+        return self.backend.find(self.caller(job).job, key)
 
     def log(self, key: str | None = None, *, job: str | None = None) -> Iterator[Entry]:
         """The decisions about one key, or all of them."""
-        subject = None if key is None else address(self.caller(job).job, key)
-        return (LOG.decode(body) for _, body in self.backend.store.log(subject))
-
-    def _as_of_now(self, body: str) -> Effect:
-        record = EFFECTS.decode(body)
-        if is_abandoned(record, self.backend.store.now()):
-            return replace(record, state="committed" if record.succeeded else "in_doubt")
-        return record
+        return (entry for _, entry in self.backend.log(None if key is None else self.caller(job).job, key))
 
     def _moment(self, when: Duration | datetime) -> float:
         if isinstance(when, datetime):
@@ -329,7 +311,7 @@ class Ledger:
         seconds = to_seconds("expires", when)
         if seconds > _LONGEST_GRANT_SECONDS:
             raise ValueError("expires: a number is seconds from now; for a moment in time, pass a datetime")
-        return self.backend.store.now() + seconds
+        return self.backend.now() + seconds
 
 
 def _new_id(kind: str) -> str:
@@ -339,9 +321,3 @@ def _new_id(kind: str) -> str:
 def _names(what: str, names: Iterable[str] | None, default: tuple[str, ...]) -> tuple[str, ...]:
     given = default if names is None else [names] if isinstance(names, str) else names
     return tuple(check_name(what, name) for name in given)
-
-
-def _write_action(action: str) -> str:
-    if action == READ_ACTION:
-        raise ValueError(f"{READ_ACTION!r} is the action that reads receipts; give the effect another with action=")
-    return check_name("action", action)

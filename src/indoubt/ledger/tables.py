@@ -3,11 +3,12 @@
 import functools
 import re
 
-from indoubt.history.ledger import Effect, Entry, Grant, Job, Message, Request, Snapshot
+from indoubt.history.ledger import READ_ACTION, Effect, Entry, Grant, Job, Message, Request, Snapshot
 from indoubt.store.base import Reader
 from indoubt.store.transactions import Space
 
 MAX_NAME_BYTES = 1000
+DEFAULT_QUEUE = "default"
 
 EFFECTS = Space("effect", Effect)
 REQUESTS = Space("request", Request)
@@ -34,6 +35,12 @@ def check_name(what: str, name: str) -> str:
     if not name or _CONTROL.search(name) or len(name.encode()) > MAX_NAME_BYTES:
         raise ValueError(f"the {what} must be 1 to {MAX_NAME_BYTES} bytes with no control character: {name[:60]!r}")
     return name
+
+
+def check_write_action(action: str) -> str:
+    if action == READ_ACTION:
+        raise ValueError(f"{READ_ACTION!r} is the action that reads receipts; give the effect another with action=")
+    return check_name("action", action)
 
 
 def read_snapshot(reader: Reader) -> Snapshot:

@@ -44,7 +44,7 @@ class ConnectionLostError(StoreError):
 
 class Change(Struct, gc=False):
     reads: list[tuple[str, str, int]]  # space, key, and the version seen; 0 for a document that is not there
-    writes: list[tuple[str, str, int, float | None, str]]  # space, key, version, due, body; each was also read
+    writes: list[tuple[str, str, int, float | None, str]]  # space, key, version, due, body
     log: list[tuple[str, str]]  # subject, body
 
 
@@ -64,13 +64,17 @@ class Reader:
         sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND due <= ? ORDER BY due LIMIT ?"
         return self._query(sql, (space, until, most))
 
-    def scan(self, space: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    def scan(self, space: str, prefix: str = "", after: str = "") -> Iterator[tuple[str, str]]:
         """In key order, a page at a time."""
         sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND key {} ? AND key < ? ORDER BY key LIMIT ?"
-        comparison, start = ">=", prefix
+        comparison, start = (">=", prefix) if prefix > after else (">", after)
         while rows := self._query(sql.format(comparison), (space, start, prefix + "\U0010ffff", _PAGE_ROWS)):
             yield from rows
             comparison, start = ">", rows[-1][0]
+
+    def scan_back(self, space: str, prefix: str, most: int) -> list[tuple[str, str]]:
+        sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND key >= ? AND key < ? ORDER BY key DESC"
+        return self._query(f"{sql} LIMIT ?", (space, prefix, prefix + "\U0010ffff", most))
 
     def spaces(self, prefix: str) -> Iterator[str]:
         sql = "SELECT min(space) FROM indoubt_documents WHERE space > ?"
@@ -89,6 +93,7 @@ class Reader:
 
 class Store(Reader, ABC):
     name: str  # for messages, and so without a password
+    has_own_clock = False
 
     def __init__(self) -> None:
         super().__init__(self.query)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -13,11 +14,11 @@ class Unstoppable(asyncio.Future[Result]):
     def cancel(self, msg: Any = None) -> bool:
         return False
 
-    def complete_in_thread(self, function: Callable[..., Result], *args: Any) -> None:
+    def complete_in_thread(self, function: Callable[..., Result], *args: Any, threads: Executor | None = None) -> None:
         def complete(work: asyncio.Future[Result]) -> None:
             if error := work.exception():
                 self.set_exception(error)
             else:
                 self.set_result(work.result())
 
-        self.get_loop().run_in_executor(None, function, *args).add_done_callback(complete)
+        self.get_loop().run_in_executor(threads, function, *args).add_done_callback(complete)

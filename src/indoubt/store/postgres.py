@@ -9,6 +9,7 @@ from itertools import chain
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgspec
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import ExecStatus
@@ -58,6 +59,17 @@ BEGIN
     RETURN seen = coalesce(stored, 0);
 END $$;
 """
+# Small changes are quicker with a statement of their own shape. Large ones have too many shapes to prepare.
+_MOST_ROWS_SPELLED_OUT = 7
+_WRITES = "SELECT w->>0, w->>1, (w->>2)::bigint, (w->>3)::float8, w->>4 FROM valid, jsonb_array_elements($2::jsonb) w"
+_ANY_CHANGE = f"""
+WITH valid AS MATERIALIZED (SELECT WHERE (
+    SELECT bool_and(indoubt_holds(r->>0, r->>1, (r->>2)::bigint, (r->>3)::boolean))
+    FROM jsonb_array_elements($1::jsonb) r)),
+put AS ({PUT.format(rows=_WRITES)}),
+logged AS ({APPEND.format(rows="SELECT e->>0, e->>1 FROM valid, jsonb_array_elements($3::jsonb) e")})
+SELECT 1 FROM valid
+""".encode()
 _SESSION = """
 SELECT set_config('default_transaction_isolation', 'read committed', false), set_config('lock_timeout', $1, false),
     set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false),
@@ -88,6 +100,8 @@ def _checked(result: PGresult) -> PGresult:
 
 
 class PostgresStore(Store):
+    has_own_clock = True
+
     def __init__(self, url: str, timeout: float, create: bool) -> None:
         try:
             given = conninfo_to_dict(url)
@@ -116,8 +130,11 @@ class PostgresStore(Store):
     def apply(self, change: Change) -> bool:
         if time.monotonic() > self._clock_checked + _CLOCK_CHECK_SECONDS:
             self._check_clock()
-        written = [write[:2] for write in change.writes]
+        written = {write[:2] for write in change.writes}
         reads = sorted(change.reads)  # everyone locks in the same order, so nobody deadlocks
+        if len(reads) + len(change.writes) > _MOST_ROWS_SPELLED_OUT:
+            parts = [(*read, read[:2] in written) for read in reads], change.writes, change.log
+            return self._use(Cursor.run_prepared, _ANY_CHANGE, [msgspec.json.encode(part) for part in parts]) > 0
         sql = _statement(tuple(read[:2] in written for read in reads), len(change.writes), len(change.log))
         rows = chain(reads, change.writes, change.log)
         values = [None if value is None else str(value).encode() for row in rows for value in row]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Document = TypeVar("Document")
 Reply = TypeVar("Reply")
 
-MAX_BELIEFS = 10_000
+MAX_BELIEFS = 30_000
 
 _encode = msgspec.json.Encoder().encode
 _Seen = dict[tuple[str, str], tuple[int, Any]]
@@ -40,13 +40,14 @@ class Space(Generic[Document]):
 
 
 class Transaction:
-    __slots__ = ("_beliefs", "entries", "now", "remembered", "seen", "store", "written")
+    __slots__ = ("_beliefs", "added", "entries", "now", "remembered", "seen", "store", "written")
 
     def __init__(self, store: Store, beliefs: _Seen | None) -> None:
         self.store = store
         self.now = store.now()
         self.seen: _Seen = {}
         self.written: dict[tuple[str, str], tuple[Any, float | None]] = {}
+        self.added: list[tuple[str, str, int, float | None, str]] = []
         self.remembered: list[tuple[str, str]] = []
         self.entries: list[tuple[str, str]] = []
         self._beliefs = beliefs
@@ -70,11 +71,15 @@ class Transaction:
             self.get(space, key)
         self.written[space.name, key] = document, due
 
+    def add(self, space: Space[Document], key: str, document: Document) -> None:
+        """Cheaper than `put`, for a key that is known to be new because of another document that is written."""
+        self.added.append((space.name, key, 1, None, _encode(document).decode()))
+
     def log(self, subject: str, entry: object) -> None:
         self.entries.append((subject, _encode(entry).decode()))
 
     def as_change(self) -> Change:
-        reads, writes = [], []
+        reads, writes = [], self.added[:]
         for place, (version, _) in self.seen.items():
             reads.append((place[0], place[1], version))
             if place in self.written:
@@ -127,7 +132,7 @@ class Transactor:
             else:
                 future.set_exception(outcome)
 
-        if transaction.entries:
+        if transaction.written or transaction.entries:
             self.store.apply_soon(future.get_loop(), transaction.as_change(), on_outcome)
         else:
             on_outcome(False)

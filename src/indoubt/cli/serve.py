@@ -1,0 +1,118 @@
+"""`indoubt serve` and `indoubt token`."""
+
+import ipaddress
+import os
+import socket
+import ssl
+import sys
+from argparse import Namespace
+from contextlib import closing, suppress
+
+from indoubt.history.durations import parse_duration
+from indoubt.history.inputs import InputError
+from indoubt.history.times import format_time
+from indoubt.ledger.backend import default_database, is_server, open_backend
+from indoubt.ledger.ledger import Ledger
+from indoubt.reports.text import one_line, print_json, print_table
+from indoubt.server import tokens
+from indoubt.store.base import StoreError
+from indoubt.watch.config import find_config
+from indoubt.watch.connect import is_plain
+
+ALERTS_VARIABLE = "INDOUBT_ALERTS"
+
+
+def serve(args: Namespace) -> int:
+    try:
+        from indoubt.server.app import configure, make_app, run
+        from indoubt.server.monitor import Monitor
+        from indoubt.server.service import Service
+    except ImportError as error:
+        raise InputError(f"the server needs the [serve] extra: pip install '.[serve]' ({error})") from None
+    config = find_config(args.config)
+    config.alerts += os.environ.get(ALERTS_VARIABLE, "").split()
+    location = _database(args, config.receipts)
+    if args.tls_key and not args.tls_cert:
+        raise InputError("--tls-key needs --tls-cert")
+    with _listen(args) as listener:
+        try:
+            service = Service(Ledger(location), config)
+            app = make_app(service, Monitor(service, parse_duration(args.interval)))
+            settings = configure(app, args.tls_cert, args.tls_key)
+            service.book.schedule(config.jobs, service.book.now(), "config", is_new=True)
+            has_tokens = any(not token.revoked for token in tokens.list_tokens(service.backend.store))
+        except (ssl.SSLError, OSError) as error:
+            raise InputError(f"{args.tls_cert}: no certificate and key could be loaded: {error}") from None
+        except (StoreError, ValueError) as error:
+            raise InputError(str(error)) from None
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        url = f"{'https' if args.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+        print(f"Serving {service.book.name} at {url}", flush=True)
+        if not has_tokens:
+            print("Nothing is open without a token: indoubt token create NAME --role admin", file=sys.stderr)
+        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped
+            run(settings, listener)
+    return 0
+
+
+def token(args: Namespace) -> int:
+    location = _database(args, find_config(args.config).receipts)
+    try:
+        with closing(open_backend(location, create=args.action == "create")) as backend:
+            if args.action == "create":
+                secret, made = tokens.create_token(backend, args.subject, args.role, args.job, args.queue)
+                print_json(_fields(made) | {"token": secret}) if args.json else print(secret)
+                print(f"Token {made.id}, in {backend.store.name}. It cannot be shown again.", file=sys.stderr)
+            elif args.action == "revoke":
+                revoked = tokens.revoke_token(backend, args.id)
+                print_json(_fields(revoked)) if args.json else print(one_line(f"Revoked {revoked.subject}'s token."))
+            else:
+                _list(tokens.list_tokens(backend.store), args)
+    except (StoreError, LookupError, ValueError) as error:
+        raise InputError(str(error)) from None
+    return 0
+
+
+def _list(found: list[tokens.Token], args: Namespace) -> None:
+    if args.json:
+        print_json([_fields(each) for each in found])
+        return
+    rows = (
+        (
+            each.id,
+            each.subject,
+            each.role,
+            ",".join(each.jobs) or "-",
+            ",".join(each.queues) or "-",
+            "revoked" if each.revoked else format_time(each.created),
+        )
+        for each in found
+    )
+    print_table(("ID", "SUBJECT", "ROLE", "JOBS", "QUEUES", "SINCE"), rows)
+
+
+def _fields(made: tokens.Token) -> dict[str, object]:
+    return {name: getattr(made, name) for name in ("id", "subject", "role", "jobs", "queues", "created", "revoked")}
+
+
+def _database(args: Namespace, configured: str | None) -> str:
+    """A config that the server's clients share names the server itself, and so says nothing of its database."""
+    if not args.db and configured is not None and is_plain(configured):
+        raise InputError(f"the config keeps receipts in {configured}, and a server needs a database: give --db")
+    location: str = args.db or (default_database() if configured is None or is_server(configured) else configured)
+    if is_server(location):
+        raise InputError("this needs the database itself: give --db a file or a postgresql:// URL")
+    return location
+
+
+def _listen(args: Namespace) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(args.host, args.port, type=socket.SOCK_STREAM)[0]
+        if not (ipaddress.ip_address(address[0]).is_loopback or args.tls_cert or args.behind_proxy):
+            raise InputError(
+                f"on {args.host}, tokens would cross the network unencrypted. "
+                "Give --tls-cert and --tls-key, or --behind-proxy if a proxy does the TLS"
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {args.host}, port {args.port}: {error}") from None

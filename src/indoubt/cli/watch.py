@@ -1,0 +1,220 @@
+"""`indoubt watch`, apart from `run`."""
+
+import getpass
+import shutil
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from indoubt.history.durations import format_duration, parse_duration
+from indoubt.history.inputs import InputError, read_text
+from indoubt.history.times import format_time, parse_time
+from indoubt.ledger.backend import is_server, open_backend
+from indoubt.ledger.errors import Denied
+from indoubt.reports.text import count, one_line, print_json, print_table
+from indoubt.store.base import StoreError
+from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, own_receipt
+from indoubt.watch.book import MAX_HISTORY, Book, Dossier, Reading
+from indoubt.watch.config import CONFIG_NAME, Config, default_location, find_config
+from indoubt.watch.connect import is_plain, open_book
+from indoubt.watch.history import with_standing
+from indoubt.watch.plain import PlainBook
+from indoubt.watch.plans import describe
+from indoubt.watch.sources import fetch, host_of, is_url
+
+_MOST_NAMES_LISTED = 10
+
+Value = TypeVar("Value")
+
+
+def audit(args: Namespace) -> int:
+    named = [job.strip() for jobs in args.expect for job in jobs.split(",") if job.strip()]
+    if args.expect and not named:
+        raise InputError("--expect names no job")
+    config = Config() if named and args.config is None else find_config(args.config)
+    if args.doubt_limit is not None:
+        config.doubt_limit = _option(
+            "--doubt-limit", lambda text: parse_duration(text, may_be_zero=True), args.doubt_limit
+        )
+    if args.ping is not None and not is_url(args.ping):
+        raise InputError("--ping: expected an http:// or https:// URL")
+    expected = [*named, *config.jobs]
+    with _opened(args, config, create=bool(expected)) as book:
+        clock = _clock(args, book, args.clock or config.clock)
+        problems = _keep_schedules(book, config, clock.now)
+        reading = book.read(clock.now, checks_seals=not args.quick)
+        reading.problems += problems
+        report = judge_all(book, reading, config, clock, expected)
+        _leave_traces(book, report, args.markers or config.markers, args.ping or config.ping)
+    print_json(report) if args.json else _print_audit(report)
+    return int(not report.ok)
+
+
+def history(args: Namespace) -> int:
+    config = find_config(args.config)
+    with _opened(args, config, create=False) as book:
+        dossier, receipts = book.history(args.job, min(args.last, MAX_HISTORY))
+        if dossier == Dossier():
+            raise InputError(f"{book.name} has no job named {args.job!r}")
+        clock = _clock(args, book, config.clock)
+        (job,) = judge_all(book, Reading({args.job: dossier}), config, clock, [args.job]).jobs
+    entries, plan = with_standing(receipts, dossier.track.last, job), dossier.plan
+    if args.json:
+        print_json({"job": job, "plan": plan, "misses": dossier.track.misses, "receipts": entries})
+        return 0
+    print(one_line(f"{job.job} is {job.state}: {job.detail}"))
+    for version in plan.versions:
+        print(f"from {format_time(version.start)}: {describe(version.terms)}")
+    for miss in dossier.track.misses:
+        print(f"missed {count(miss.count, 'due')} from {format_time(miss.first)}")
+    for each in plan.acknowledgements:
+        print(one_line(f"acknowledged {format_time(each.through)} by {each.by}: {each.note or 'no note'}"))
+    rows = (
+        (
+            entry.number,
+            format_time(entry.receipt.at),
+            entry.receipt.verdict,
+            entry.standing + (f" by {entry.superseded_by}" if entry.superseded_by else ""),
+            entry.receipt.generation or "-",
+            entry.receipt.clock or "-",
+            entry.receipt.note or "",
+        )
+        for entry in entries
+    )
+    print_table(("NO.", "AT", "VERDICT", "STANDING", "GENERATION", "CLOCK", "NOTE"), rows)
+    return 0
+
+
+def schedule(args: Namespace) -> int:
+    config = find_config(args.config or CONFIG_NAME)
+    with _opened(args, config, create=True) as book:
+        changed = book.schedule(config.jobs, _clock(args, book, None).now, getpass.getuser(), is_new=True)
+        if config.generations and is_server(book.name):
+            _warn("generations are not sent; the server reads them from its own --config")
+    for job in changed:
+        print(one_line(f"{job}: {describe(config.jobs[job])}"))
+    print(f"{count(len(changed), 'schedule')} recorded, {len(config.jobs) - len(changed)} unchanged.")
+    return 0
+
+
+def acknowledge(args: Namespace) -> int:
+    with _opened(args, find_config(args.config), create=False) as book:
+        book.acknowledge(args.job, _clock(args, book, None).now, getpass.getuser(), args.note)
+    print(one_line(f"Acknowledged the missed dues, hung runs and broken seals of {args.job} so far."))
+    return 0
+
+
+def import_crontab(args: Namespace) -> int:
+    import tomli_w
+    import tzlocal
+
+    from indoubt.watch.cron import check_zone
+    from indoubt.watch.crontab import read_crontab, watched
+
+    name = "standard input" if args.crontab == "-" else args.crontab
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.crontab == "-" else read_text(Path(name))
+    zone = _option("--timezone", check_zone, args.timezone or tzlocal.get_localzone_name() or "UTC")
+    lines, output = list(read_crontab(text, name, zone, has_users=args.system)), Path(args.output).absolute()
+    since = format_time(time.time())
+    jobs = {line.job: {"cron": line.cron, "timezone": line.zone, "since": since} for line in lines if line.job}
+    if not jobs:
+        raise InputError(f"{name} has no scheduled job")
+    try:
+        with output.open("xb") as file:
+            tomli_w.dump({"receipts": args.receipts, "jobs": jobs}, file)
+    except OSError as error:
+        raise InputError(f"{output}: {error.strerror}; choose another with --output") from None
+    program = shutil.which(sys.argv[0]) if Path(sys.argv[0]).stem == "indoubt" else shutil.which("indoubt")
+    for line in lines:
+        print(watched(line, str(Path(program).absolute()) if program else "indoubt", str(output)))
+    print(f"Wrote {count(len(jobs), 'job')} to {output}. Install the crontab that was printed.", file=sys.stderr)
+    return 0
+
+
+@contextmanager
+def _opened(args: Namespace, config: Config, *, create: bool) -> Iterator[Book]:
+    try:
+        location, as_lines = (args.db, False) if args.db else default_location(config)
+        if args.receipts is not None:
+            location, as_lines = args.receipts, is_plain(args.receipts)
+        ledger = open_backend(args.db, create=False) if as_lines and args.db else None
+        with closing(open_book(location, as_lines=as_lines, create=create, ledger=ledger)) as book:
+            yield book
+    except (StoreError, Denied, LookupError, ValueError) as error:
+        raise InputError(str(error)) from None
+
+
+def _clock(args: Namespace, book: Book, choice: str | None) -> Clock:
+    if args.now is None:
+        return choose_clock(book, choice)
+    now = _option("--now", parse_time, args.now)
+    return Clock("--now", now, now - time.time())
+
+
+def _option(name: str, read: Callable[[str], Value], text: str) -> Value:
+    try:
+        return read(text)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _keep_schedules(book: Book, config: Config, now: float) -> list[str]:
+    try:
+        if config.jobs:
+            book.schedule(config.jobs, now, None, is_new=False)
+    except (StoreError, Denied) as error:
+        if not isinstance(book, PlainBook):
+            return [f"the config's schedules differ from the recorded ones, and cannot be recorded: {error}"]
+        _warn(f"no history of the schedules is kept: {error}")
+    return []
+
+
+def _leave_traces(book: Book, report: Audit, markers: str | None, ping: str | None) -> None:
+    try:
+        book.record(own_receipt(report))
+    except Denied:  # a reader may not write, and the server leaves receipts of its own audits
+        pass
+    except StoreError as error:
+        _warn(f"the audit's own receipt could not be written: {error}")
+    try:
+        if markers is not None:
+            from indoubt.watch.markers import keep_markers
+
+            keep_markers(Path(markers), report.jobs)
+    except OSError as error:
+        report.problems.append(f"the markers could not be written: {error}")
+    try:
+        if ping is not None:
+            fetch(ping)
+    except (OSError, ValueError) as error:
+        report.problems.append(f"{host_of(ping or '')} could not be pinged: {error}")
+    report.ok &= not report.problems
+
+
+def _print_audit(report: Audit) -> None:
+    width = max((len(job.state) for job in report.jobs), default=0)
+    name_width = min(40, max((len(job.job) for job in report.jobs), default=0))
+    lines = []
+    for job in report.jobs:
+        seal = f" [{job.seal}]" if job.last_receipt is not None else ""
+        lines.append(f"{job.state:{width}}  {job.job:{name_width}}  {'; '.join([job.detail, *job.notes])}{seal}")
+    for doubt in report.effects_in_doubt:
+        age = format_duration(report.now - doubt.since)
+        lines.append(f"IN_DOUBT  {doubt.key} of job {doubt.job}, for {age}; see `indoubt ledger show`")
+    lines += (f"error: {problem}" for problem in report.problems)
+    if unexpected := report.unexpected:
+        more = f" and {len(unexpected) - _MOST_NAMES_LISTED:,} more" * (len(unexpected) > _MOST_NAMES_LISTED)
+        lines.append(f"not expected, and not judged: {', '.join(unexpected[:_MOST_NAMES_LISTED])}{more}")
+    clock, earlier = report.clock, report.previous_audit
+    last_audit = f"; last audit {format_time(earlier)}" if earlier else ""
+    lines.append(f"clock: {clock.name}, {format_time(clock.now)}, offset {clock.offset:+.1f} s{last_audit}")
+    lines.append(f"checked {report.checked} of {report.expected} expected")
+    print(*map(one_line, lines), sep="\n")
+
+
+def _warn(message: str) -> None:
+    print(one_line(f"indoubt: {message}"), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""`indoubt serve`: the ledger and `watch` over HTTP."""

@@ -1,0 +1,208 @@
+"""The ledger's writes. Subjects, digests and ids are made here, whatever the request says."""
+
+import os
+
+import msgspec
+from msgspec.structs import replace
+
+from indoubt.history.ledger import Effect, Grant, Reason, Request
+from indoubt.ledger import protocol, values
+from indoubt.ledger.attempts import Finish, Limits, Reconcile, Renew, Resolve, Start
+from indoubt.ledger.authority import FindGrant, Issue, RevokeGrant, RevokeJob, covers, find_denial
+from indoubt.ledger.context import Current
+from indoubt.ledger.operation import Caller
+from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup
+from indoubt.ledger.tables import EFFECTS, GRANTS, REQUESTS, address, check_name, check_write_action
+from indoubt.server.refusals import RefusedError, need_job, need_subject, out_of_scope
+from indoubt.server.routes import ADMINS, WORKERS, Routes, Visit
+from indoubt.server.service import Guard
+from indoubt.store.transactions import Transaction
+
+_LARGE = 2 * values.MAX_VALUE_BYTES + 2**20  # a payload and its ignored arguments
+
+routes = Routes()
+
+
+@routes.add("POST /v1/effects/start", WORKERS, most_bytes=_LARGE)
+async def start(visit: Visit, given: protocol.StartCall) -> protocol.Started:
+    caller, payload = _caller(visit, given), _canonical(given.payload)
+    operation = Start(
+        caller,
+        given.key,
+        check_write_action(given.action),
+        given.resource or given.key,
+        payload,
+        values.digest(payload),
+        given.ignored,
+        Limits(given.lease, given.max_attempts, given.deadline, given.key_lifetime),
+        given.owner,
+        _own(visit, given.token),
+        given.may_attempt,
+    )
+    ruling = await visit.service.perform(visit.token, operation)
+    return protocol.Started(
+        ruling.status, ruling.now, Current(caller.job, given.key, 0).key, ruling.record, ruling.reason
+    )
+
+
+@routes.add("POST /v1/effects/renew", WORKERS)
+async def renew(visit: Visit, given: protocol.RenewCall) -> bool:
+    operation = Renew(_caller(visit, given).job, given.key, _own(visit, given.token), given.lease)
+    return await visit.service.perform(visit.token, operation)
+
+
+@routes.add("POST /v1/effects/finish", WORKERS, most_bytes=_LARGE)
+async def finish(visit: Visit, given: protocol.FinishCall) -> bool:
+    caller, token = _caller(visit, given), _own(visit, given.token)
+    result = _canonical(given.result) if given.result else None
+    operation = Finish(caller.job, given.key, token, given.attempt, "", given.outcome, result, given.error)
+    was_allowed = _was_allowed(caller, given.key)
+
+    def guard(transaction: Transaction) -> RefusedError | None:
+        record = transaction.get(EFFECTS, address(caller.job, given.key))
+        if record is None:
+            return RefusedError(404, "NOT_FOUND", f"job {caller.job!r} has no effect with the key {given.key!r}")
+        holds_lease = record.running is not None and record.running.token == token
+        is_running = record.running is not None and given.attempt == record.attempts
+        if holds_lease != is_running or given.attempt > record.attempts:
+            return out_of_scope(f"attempt {given.attempt} of {given.key} was not started with this token")
+        # Without its digest, a late success may be of a payload that has since been corrected.
+        operation.digest = record.digest if holds_lease or record.attempts == 1 else given.digest or ""
+        return None if holds_lease else was_allowed(transaction)
+
+    return await visit.service.perform(visit.token, operation, guard)
+
+
+@routes.add("POST /v1/effects/reconcile", WORKERS, most_bytes=_LARGE)
+async def reconcile(visit: Visit, given: protocol.ReconcileCall) -> Effect | None:
+    caller, asked = _caller(visit, given), min(given.asked, visit.service.backend.now())
+    result = _canonical(given.result) if given.result else None
+    operation = Reconcile(
+        caller.job, given.key, given.digest, given.attempts, asked, given.settle, given.answer, result
+    )
+    return await visit.service.perform(visit.token, operation, _was_allowed(caller, given.key))
+
+
+@routes.add("POST /v1/effects/resolve", ADMINS, most_bytes=_LARGE)
+async def resolve(visit: Visit, given: protocol.ResolveCall) -> Effect:
+    caller = _caller(visit, given)
+    result = _canonical(given.result or msgspec.Raw("null")) if given.committed else None
+    operation = Resolve(caller.job, given.key, given.committed, result, caller.subject, given.note, given.attempts)
+    return await visit.service.perform(visit.token, operation)
+
+
+@routes.add("POST /v1/effects/prune", ADMINS)
+def prune(visit: Visit, given: protocol.PruneCall) -> int:
+    return visit.service.backend.prune(given.older_than)
+
+
+@routes.add("POST /v1/queue/begin", WORKERS, most_bytes=_LARGE)
+async def begin(visit: Visit, given: protocol.BeginCall) -> Decision:
+    caller, payload = _caller(visit, given), _canonical(given.payload)
+    digest = values.digest(payload)
+    request = Request(
+        id=f"request-{_own(visit, given.id, caller.job, given.key, digest)}",
+        job=caller.job,
+        key=given.key,
+        subject=caller.subject,
+        grant=caller.grant,
+        action=check_write_action(given.action),
+        resource=given.queue,
+        digest=digest,
+        payload=payload,
+    )
+    return await visit.service.perform(visit.token, Begin(request))
+
+
+@routes.add("POST /v1/queue/commit", WORKERS)
+async def commit(visit: Visit, given: protocol.CommitCall) -> Decision:
+    need_subject(visit.token, given.subject)
+
+    def guard(transaction: Transaction) -> RefusedError | None:
+        request = transaction.get(REQUESTS, given.request)
+        is_foreign = request is not None and not visit.token.covers_job(request.job)
+        return out_of_scope("the token is not for that request's job") if is_foreign else None
+
+    operation = Commit(given.request, f"effect-{_own(visit, given.id, given.request)}", visit.token.subject)
+    return await visit.service.perform(visit.token, operation, guard)
+
+
+@routes.add("POST /v1/queue/lookup", WORKERS)
+async def lookup(visit: Visit, given: protocol.LookupCall) -> Decision:
+    return await visit.service.perform(visit.token, Lookup(_caller(visit, given), given.key, given.queue))
+
+
+@routes.add("POST /v1/queue/claim", WORKERS)
+async def claim(visit: Visit, given: protocol.ClaimCall) -> Delivery | None:
+    return await visit.service.perform(visit.token, Claim(_queue(visit, given.queue), given.lease))
+
+
+@routes.add("POST /v1/queue/acknowledge", WORKERS)
+async def acknowledge(visit: Visit, given: protocol.AcknowledgeCall) -> bool:
+    return await visit.service.perform(visit.token, Acknowledge(_queue(visit, given.queue), given.id, given.number))
+
+
+@routes.add("POST /v1/grants/issue", WORKERS)
+async def issue(visit: Visit, given: protocol.GrantCall) -> Reason | None:
+    need_subject(visit.token, given.issuer)
+    need_job(visit.token, given.job)
+    if given.parent is None and visit.token.role != "admin":
+        raise out_of_scope("a worker can only delegate a grant that it holds: name it as the parent")
+    for name in (*given.actions, *given.resources):
+        check_name("action or resource", name)
+    grant = Grant(**msgspec.structs.asdict(replace(given, issuer=visit.token.subject)))
+    return await visit.service.perform(visit.token, Issue(grant))
+
+
+@routes.add("POST /v1/grants/find", WORKERS)
+async def find_grant(visit: Visit, given: protocol.FindGrantCall) -> Grant | None:
+    grant = await visit.service.perform(visit.token, FindGrant(given.id))
+    return grant if grant is not None and visit.token.covers_job(grant.job) else None
+
+
+@routes.add("POST /v1/grants/revoke", WORKERS)
+async def revoke(visit: Visit, given: protocol.RevokeCall) -> None:
+    if (given.grant is None) == (given.job is None):
+        raise ValueError("name either a grant or a job")
+
+    def guard(transaction: Transaction) -> RefusedError | None:
+        grant = None if given.grant is None else transaction.get(GRANTS, given.grant)
+        is_own = grant is not None and grant.issuer == visit.token.subject and visit.token.covers_job(grant.job)
+        return None if is_own or visit.token.role == "admin" else out_of_scope("a worker revokes only what it issued")
+
+    operation = RevokeGrant(given.grant, given.note) if given.grant else RevokeJob(str(given.job), given.note)
+    await visit.service.perform(visit.token, operation, guard)
+
+
+def _caller(visit: Visit, given: protocol.AboutKey) -> Caller:
+    need_subject(visit.token, given.subject)
+    need_job(visit.token, given.job)
+    return Caller(given.job, visit.token.subject, given.grant)
+
+
+def _queue(visit: Visit, queue: str) -> str:
+    if not covers(visit.token.queues, queue):
+        raise out_of_scope(f"the token may not consume queue {queue!r}; make one with --queue")
+    return queue
+
+
+def _own(visit: Visit, chosen: str | None, *context: str) -> str:
+    """An id that a resent request gets again, and that no other subject can name or take from a record."""
+    return values.digest("\x1f".join([visit.token.subject, chosen or os.urandom(16).hex(), *context]))[:24]
+
+
+def _canonical(value: msgspec.Raw) -> str:
+    return values.encode(msgspec.json.decode(value))
+
+
+def _was_allowed(caller: Caller, key: str) -> Guard:
+    """What a worker learned counts after its grant has ended, but not if it never had one."""
+
+    def guard(transaction: Transaction) -> RefusedError | None:
+        record = transaction.get(EFFECTS, address(caller.job, key))
+        reason = None if record is None else find_denial(transaction, caller, record.action, record.resource)
+        if reason is None or reason in ("REVOKED", "EXPIRED"):
+            return None
+        return RefusedError(403, reason, f"no grant lets {caller.subject} speak for {key}")
+
+    return guard

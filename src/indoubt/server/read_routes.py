@@ -1,0 +1,73 @@
+"""Reading the ledger."""
+
+from itertools import islice
+
+from indoubt.checker.ledger_audit import audit_ledger
+from indoubt.history.ledger import READ_ACTION, Effect, Grant
+from indoubt.history.report import Violation
+from indoubt.ledger import protocol
+from indoubt.ledger.authority import denied, find_denial
+from indoubt.ledger.operation import Caller
+from indoubt.ledger.tables import address, read_snapshot
+from indoubt.server.refusals import RefusedError, need_job, out_of_scope
+from indoubt.server.routes import EVERYONE, READERS, Routes, Visit
+from indoubt.store.transactions import Transaction
+
+_PAGE_BYTES = 8 * 2**20
+
+routes = Routes()
+
+
+@routes.add("GET /v1/whoami", EVERYONE)
+def whoami(visit: Visit) -> protocol.Identity:
+    """The token's subject and limits, and the time on the server's database."""
+    token = visit.token
+    return protocol.Identity(token.subject, token.role, token.jobs, token.queues, visit.service.backend.now())
+
+
+@routes.add("GET /v1/effects", ("worker", *READERS))
+def effects(visit: Visit, given: protocol.EffectsQuery) -> list[Effect]:
+    _need_to_read(visit, given.job)
+    backend, page, size = visit.service.backend, [], 0
+    if given.key is not None:
+        return list(filter(None, [backend.find(given.job or Caller().job, given.key)]))
+    for effect in backend.effects(
+        given.job, given.state, given.after_job and address(given.after_job, given.after_key)
+    ):
+        page.append(effect)
+        size += len(effect.payload or "") + len(effect.result or "")
+        if len(page) == protocol.PAGE_SIZE or size > _PAGE_BYTES:
+            break
+    return page
+
+
+@routes.add("GET /v1/log", ("worker", *READERS))
+def log(visit: Visit, given: protocol.LogQuery) -> protocol.LogPage:
+    _need_to_read(visit, given.job)
+    if (given.job is None) != (given.key is None):
+        raise ValueError("give both job and key, or neither")
+    return list(islice(visit.service.backend.log(given.job, given.key, given.after), protocol.PAGE_SIZE))
+
+
+@routes.add("GET /v1/grants", READERS)
+def grants(visit: Visit) -> list[Grant]:
+    """List every grant."""
+    return list(visit.service.backend.grants())
+
+
+@routes.add("GET /v1/ledger/audit", READERS)
+def audit(visit: Visit) -> list[Violation]:
+    """Rebuild the ledger's state from its log, and list where the tables differ."""
+    with visit.service.backend.store.snapshot() as reader:
+        return list(audit_ledger(read_snapshot(reader)))
+
+
+def _need_to_read(visit: Visit, job: str | None) -> None:
+    if visit.token.role != "worker":
+        return
+    if job is None:
+        raise out_of_scope("a worker must name one of its jobs")
+    need_job(visit.token, job)
+    transaction = Transaction(visit.service.backend.store, None)
+    if reason := find_denial(transaction, Caller(job, visit.token.subject), READ_ACTION, "*"):
+        raise RefusedError(403, reason, f"{denied(reason, 'reading', job)}. Use lookup, with a read grant")

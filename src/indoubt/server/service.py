@@ -1,0 +1,109 @@
+"""What every request shares: the database, and the ways to write to it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, ClassVar, cast
+
+from indoubt.ledger.backend import LocalBackend
+from indoubt.ledger.ledger import Ledger
+from indoubt.ledger.operation import Operation, Reply
+from indoubt.server.refusals import RefusedError, bad_token
+from indoubt.server.tokens import TOKENS, Token, digest_of, is_valid
+from indoubt.store.transactions import Transaction
+from indoubt.watch.audit import Audit, choose_clock, judge_all
+from indoubt.watch.config import Config
+from indoubt.watch.database import DatabaseBook
+from indoubt.watch.operations import Record
+from indoubt.watch.receipts import Receipt
+from indoubt.watch.seals import Sealer
+
+Guard = Callable[[Transaction], RefusedError | None]
+
+_RECEIPTS_PER_TRANSACTION = 128
+
+
+class _Guarded(Operation[Any]):
+    """Returns its refusal, because a hopeful transaction must not raise for what it believes."""
+
+    token: Token
+    operation: Operation[Any]
+    guard: Guard | None
+
+    @property
+    def hopeful(self) -> bool:  # type: ignore[override]
+        return self.operation.hopeful
+
+    def decide(self, transaction: Transaction) -> Any:
+        if not is_valid(transaction, self.token):
+            return bad_token()
+        return (self.guard and self.guard(transaction)) or self.operation.decide(transaction)
+
+
+class _RecordForTokens(Operation[list[bool]]):
+    hopeful: ClassVar[bool] = True
+
+    offers: list[tuple[Token, Receipt]]
+    record: Record
+
+    def decide(self, transaction: Transaction) -> list[bool]:
+        valid = [is_valid(transaction, token) for token, _ in self.offers]
+        self.record.receipts = [receipt for (_, receipt), keep in zip(self.offers, valid, strict=True) if keep]
+        self.record.decide(transaction)
+        return valid
+
+
+class Service:
+    def __init__(self, ledger: Ledger, config: Config) -> None:
+        self.ledger, self.config = ledger, config
+        self.backend = LocalBackend(ledger.backend.store)
+        self.book = DatabaseBook(self.backend, Sealer())
+        self.answers: Counter[tuple[str, int]] = Counter()
+        self._tokens: dict[str, Token] = {}
+        self._offers: list[tuple[Token, Receipt, asyncio.Future[bool]]] = []
+        self._recording: asyncio.Task[None] | None = None
+
+    async def identify(self, secret: str, *, may_recall: bool) -> Token:
+        """`may_recall` is for a request whose write checks the token again."""
+        digest = digest_of(secret)
+        if may_recall and digest in self._tokens:
+            return self._tokens[digest]
+        token = await asyncio.to_thread(self.book.document, TOKENS, digest) if secret else None
+        if token is None or token.revoked:
+            self._tokens.pop(digest, None)
+            raise bad_token()
+        self._tokens[digest] = token
+        return token
+
+    async def perform(self, token: Token, operation: Operation[Reply], guard: Guard | None = None) -> Reply:
+        reply = await self.backend.submit(_Guarded(token, operation, guard))
+        if isinstance(reply, RefusedError):
+            self._tokens.pop(token.digest, None)
+            raise reply
+        return cast(Reply, reply)
+
+    async def record(self, token: Token, receipt: Receipt) -> None:
+        """Returns once it is durable. Those that come during one commit share the next."""
+        recorded = asyncio.get_running_loop().create_future()
+        self._offers.append((token, receipt, recorded))
+        self._recording = self._recording or asyncio.create_task(self._record_offers())
+        if not await recorded:
+            self._tokens.pop(token.digest, None)
+            raise bad_token()
+
+    def audit(self, *, checks_seals: bool = False) -> Audit:
+        clock = choose_clock(self.book, self.config.clock)
+        return judge_all(self.book, self.book.read(clock.now, checks_seals=checks_seals), self.config, clock)
+
+    async def _record_offers(self) -> None:
+        while batch := self._offers[:_RECEIPTS_PER_TRANSACTION]:
+            del self._offers[: len(batch)]
+            operation = _RecordForTokens([offer[:2] for offer in batch], Record([], self.book.sealer))
+            try:
+                outcomes: list[Any] = await self.backend.submit(operation)
+            except Exception as error:
+                outcomes = [error] * len(batch)
+            for (_, _, recorded), outcome in zip(batch, outcomes, strict=True):
+                if not recorded.done():
+                    (recorded.set_exception if isinstance(outcome, Exception) else recorded.set_result)(outcome)
+        self._recording = None

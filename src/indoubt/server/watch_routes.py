@@ -1,0 +1,121 @@
+"""Receipts, pings and schedules. A worker writes the first two, a scheduler the last, and neither the other's."""
+
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, unquote
+
+from msgspec import Meta
+from msgspec.structs import replace
+from starlette.responses import Response
+
+from indoubt.ledger.protocol import Given, Note
+from indoubt.ledger.tables import check_name
+from indoubt.server.refusals import need_job
+from indoubt.server.routes import ADMINS, EVERYONE, READERS, WORKERS, Routes, Visit
+from indoubt.watch.audit import Audit
+from indoubt.watch.book import MAX_HISTORY, Dossier, Reading, check_writable
+from indoubt.watch.plans import WrittenTerms, read_terms
+from indoubt.watch.receipts import Receipt, Verdict, make_receipt
+
+MAX_PING_BYTES = 2**20
+MAX_SCHEDULES_BYTES = 8 * 2**20
+
+_NOTE_BYTES = 1000
+_SIGNALS: dict[str, tuple[Verdict, int | None]] = {
+    "": ("OK", None),
+    "start": ("STARTED", None),
+    "fail": ("FAIL", None),
+    "log": ("LOG", None),
+    "no-work": ("NO_WORK", None),
+    **{str(code): ("FAIL" if code else "OK", code) for code in range(256)},
+}
+
+routes = Routes()
+
+
+class Schedules(Given, kw_only=True):
+    """Say when jobs are due from now on. Earlier dues stay as they were. The reply names the jobs that changed."""
+
+    jobs: dict[str, WrittenTerms]
+
+
+class AcknowledgementCall(Given, kw_only=True):
+    """Accept a job's missed dues, hung runs and broken seals so far."""
+
+    job: str
+    note: Note | None = None
+
+
+class SealsQuery(Given, kw_only=True):
+    check_seals: Annotated[bool, Meta(description="Read every receipt, and not the last such check's result.")] = False
+
+
+class ReceiptsQuery(Given, kw_only=True):
+    """One job's schedules and summary, and its newest receipts, oldest first."""
+
+    job: str
+    most: Annotated[int, Meta(ge=0, le=MAX_HISTORY)] = 20
+
+
+@routes.add("GET HEAD POST /ping/{rest:path}", ("worker",), door="ping", most_bytes=MAX_PING_BYTES)
+async def ping(visit: Visit, given: bytes) -> Response:
+    """Report a run. A token for one job needs no job in the path. The end of the body is kept as a note."""
+    scope, jobs = visit.request.scope, visit.token.jobs
+    words = scope["raw_path"].decode().rstrip("/").split("/")[3:]
+    if len(jobs) == 1 and not jobs[0].endswith("*") and len(words) < 2 and "".join(words) in _SIGNALS:
+        job, signal = jobs[0], "".join(words)
+    elif words:
+        job, signal = check_name("job", unquote(words[0])), "/".join(words[1:])
+    else:
+        raise ValueError("this token is not for just one job: add the job's name to the path")
+    if signal not in _SIGNALS:
+        raise ValueError("the path must end in the job, /start, /fail, /log, /no-work or an exit status up to 255")
+    need_job(visit.token, job)
+    verdict, exit_code = _SIGNALS[signal]
+    note = given[-_NOTE_BYTES:].decode(errors="replace") or None
+    receipt = Receipt(job, visit.service.backend.now(), verdict, exit_code=exit_code, note=note)
+    for name, value in parse_qsl(scope["query_string"].decode(), max_num_fields=20) if scope["query_string"] else ():
+        if name in ("rid", "generation"):
+            setattr(receipt, "run" if name == "rid" else name, check_name(name, value))
+    await visit.service.record(visit.token, receipt)
+    return Response(b"OK", headers={"Content-Type": "text/plain", "Cache-Control": "no-store"})
+
+
+@routes.add("POST /v1/receipts", WORKERS)
+async def write_receipt(visit: Visit, given: dict[str, Any]) -> None:
+    """Write a receipt, with the fields of a line in a receipts file. `at` may be left out."""
+    receipt = make_receipt({"at": visit.service.backend.now()} | given)
+    need_job(visit.token, receipt.job)
+    await visit.service.record(visit.token, check_writable(replace(receipt, seal=None)))
+
+
+@routes.add("GET /v1/receipts", EVERYONE)
+def receipts(visit: Visit, given: ReceiptsQuery) -> tuple[Dossier, list[Receipt]]:
+    need_job(visit.token, given.job)
+    return visit.service.book.history(given.job, given.most)
+
+
+@routes.add("POST /v1/schedules", ("scheduler", "admin"), most_bytes=MAX_SCHEDULES_BYTES)
+def schedule(visit: Visit, given: Schedules) -> list[str]:
+    for job in given.jobs:
+        need_job(visit.token, check_name("job", job))
+    jobs = {job: read_terms(written, f"jobs.{job}.") for job, written in given.jobs.items()}
+    return visit.service.book.schedule(jobs, visit.service.book.now(), visit.token.subject, is_new=True)
+
+
+@routes.add("POST /v1/acknowledgements", ADMINS)
+def acknowledge(visit: Visit, given: AcknowledgementCall) -> None:
+    visit.service.book.acknowledge(given.job, visit.service.book.now(), visit.token.subject, given.note)
+
+
+@routes.add("GET /v1/jobs", EVERYONE)
+def jobs(visit: Visit, given: SealsQuery) -> Reading:
+    """The schedules and summary of each job that the token is for. Only a reader or an admin sets off a check."""
+    book = visit.service.book
+    reading = book.read(book.now(), checks_seals=given.check_seals and visit.token.role in READERS)
+    return Reading({job: dossier for job, dossier in reading.dossiers.items() if visit.token.covers_job(job)})
+
+
+@routes.add("GET /v1/audit", READERS)
+def audit(visit: Visit, given: SealsQuery) -> Audit:
+    """The state of every job, as `indoubt watch audit --json` gives it."""
+    return visit.service.audit(checks_seals=given.check_seals)

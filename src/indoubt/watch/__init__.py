@@ -1,0 +1,1 @@
+"""Receipts of scheduled jobs, and the audit that turns their absence into a fact."""

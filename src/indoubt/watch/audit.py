@@ -1,0 +1,139 @@
+"""One audit: choose a clock, read the book, and judge every job that is expected."""
+
+import difflib
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec import Struct
+
+from indoubt.history.inputs import InputError
+from indoubt.watch.book import Book, Dossier, Reading
+from indoubt.watch.config import Config
+from indoubt.watch.receipts import AUDIT_JOB, Evidence, Receipt
+from indoubt.watch.rules import HEALTHY, Expectation, Judgement, judge
+from indoubt.watch.sources import Source, host_of, is_url, read_clock, read_expectation
+
+AUDIT_VERSION = 1
+
+_MOST_NAMES_COMPARED = 10_000
+
+
+class Clock(Struct):
+    name: str
+    now: float
+    offset: float  # ahead of this machine's
+    problem: str | None = None
+
+
+class Doubt(Struct):
+    job: str
+    key: str
+    since: float
+    attempts: int
+
+
+class Audit(Struct, kw_only=True):
+    version: int = AUDIT_VERSION
+    ok: bool
+    checked: int
+    expected: int
+    now: float
+    clock: Clock
+    jobs: list[Judgement]
+    effects_in_doubt: list[Doubt]
+    problems: list[str]
+    unexpected: list[str]
+    previous_audit: float | None
+
+
+def choose_clock(book: Book, choice: str | None = None) -> Clock:
+    """By default the book's, which is the one that dated its receipts."""
+    system = Clock(f"this machine ({socket.gethostname()})", time.time(), 0.0)
+    if choice in (None, "database") and book.clock_name is not None:
+        now = book.now()
+        return Clock(book.clock_name, now, now - time.time())
+    if choice in (None, "system"):
+        return system
+    if choice is None or not is_url(choice):
+        raise InputError("clock: expected system, a URL, or, with PostgreSQL or a server, database")
+    try:
+        offset = read_clock(choice)
+    except (OSError, ValueError) as error:
+        system.problem = f"the clock at {host_of(choice)} cannot be read: {error}"
+        return system
+    return Clock(host_of(choice), time.time() + offset, offset)
+
+
+def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expected: Sequence[str] = ()) -> Audit:
+    """With no job named, all that the book knows are expected."""
+    dossiers, now = reading.dossiers, clock.now
+    known = sorted(job for job, dossier in dossiers.items() if job != AUDIT_JOB or dossier.plan.versions)
+    names = list(dict.fromkeys(expected)) or known
+    unexpected = sorted(set(known) - set(names))
+    expectations = _read_expectations({config.generations[job] for job in config.generations.keys() & names}, now)
+    evidence_state = evidence_finder(book)
+    jobs = []
+    for job in names:
+        expectation = expectations[config.generations[job]] if job in config.generations else None
+        jobs.append(judge(job, dossiers.get(job) or Dossier(), now, expectation, evidence_state))
+    silent = [judgement for judgement in jobs if judgement.state == "NO_RECEIPT"]
+    for judgement in silent if reading.absence else ():
+        judgement.notes.append(str(reading.absence))
+    for judgement in silent if len(silent) * len(unexpected) < _MOST_NAMES_COMPARED else ():
+        spellings = {name.lower(): name for name in unexpected}
+        for close in difflib.get_close_matches(judgement.job.lower(), spellings, n=1, cutoff=0.85):
+            judgement.notes.append(f"there are receipts for {spellings[close]!r}")
+    doubts = [
+        Doubt(effect.job, effect.key, effect.doubt_since, effect.attempts)
+        for effect in book.effects_in_doubt()
+        if now - effect.doubt_since > config.doubt_limit
+    ]
+    problems = [*filter(None, [clock.problem]), *reading.problems]
+    if not names and reading.absence:
+        raise InputError(reading.absence)
+    if not names:
+        problems.append("no job is expected, and none has reported; name them with --expect or a watch.toml")
+    earlier = dossiers.get(AUDIT_JOB, Dossier()).track
+    return Audit(
+        ok=all(job.state in HEALTHY for job in jobs) and not doubts and not problems,
+        checked=sum(job.last_receipt is not None or job.running_since is not None for job in jobs),
+        expected=len(jobs),
+        now=now,
+        clock=clock,
+        jobs=jobs,
+        effects_in_doubt=doubts,
+        problems=problems,
+        unexpected=unexpected,
+        previous_audit=earlier.moment or None,
+    )
+
+
+def evidence_finder(book: Book) -> Callable[[Evidence], str] | None:
+    if (ledger := book.ledger) is None:
+        return None
+
+    def find_state(evidence: Evidence) -> str:
+        try:
+            effect = ledger.find(evidence.job, evidence.key)
+        except ValueError:  # no effect could have such a name
+            effect = None
+        return "not in the ledger" if effect is None else effect.state.replace("_", " ")
+
+    return find_state
+
+
+def own_receipt(audit: Audit) -> Receipt:
+    """OK says that the watcher ran, whatever it found."""
+    states: dict[str, object] = dict(Counter(job.state for job in audit.jobs))
+    return Receipt(AUDIT_JOB, time.time(), "OK", content=states, safe_since=audit.now, clock=socket.gethostname())
+
+
+def _read_expectations(sources: Iterable[Source], now: float) -> dict[Source, Expectation]:
+    if not (sources := list(sources)):
+        return {}
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as threads:  # one dead host must not hold up the rest
+        return dict(zip(sources, threads.map(lambda source: read_expectation(source, now), sources), strict=True))

@@ -1,0 +1,119 @@
+"""Receipts in the ledger's database."""
+
+from collections.abc import Mapping
+from itertools import groupby, islice
+from typing import Any
+
+from indoubt.ledger.backend import LocalBackend
+from indoubt.ledger.tables import address, check_name
+from indoubt.store.base import Reader
+from indoubt.store.transactions import Document, Space
+from indoubt.watch.book import Book, Dossier, Reading, check_writable
+from indoubt.watch.operations import (
+    DAMAGE,
+    HEADS,
+    PLANS,
+    RECEIPTS,
+    Acknowledge,
+    MendHead,
+    Put,
+    Record,
+    Schedule,
+    is_in_force,
+    read_receipt,
+)
+from indoubt.watch.plans import Acknowledgement, Plan, Terms, Version
+from indoubt.watch.receipts import AUDIT_JOB, Receipt
+from indoubt.watch.seals import BROKEN_HEAD, Chain, Damage, Head, Sealer
+from indoubt.watch.track import Track
+
+_JOBS_PER_TRANSACTION = 100
+
+
+class DatabaseBook(Book):
+    ledger: LocalBackend
+
+    def __init__(self, ledger: LocalBackend, sealer: Sealer) -> None:
+        self.ledger, self.sealer = ledger, sealer
+        self.name = ledger.store.name
+        self.clock_name = ledger.store.name if ledger.store.has_own_clock else None
+
+    def now(self) -> float:
+        return self.ledger.now()
+
+    def record(self, receipt: Receipt) -> None:
+        self.ledger.perform(Record([check_writable(receipt)], self.sealer))
+
+    def schedule(self, jobs: Mapping[str, Terms], now: float, by: str | None, *, is_new: bool) -> list[str]:
+        # What an audit has judged stays judged: a change cannot be dated before it.
+        audit = (self.document(HEADS, AUDIT_JOB) or Head()).track
+        if audit is not None and audit.last is not None:
+            now = max(now, min(audit.last.safe_since or 0, audit.moment))
+        plans = self.documents(PLANS) if len(jobs) > 1 else {}
+        versions = ((check_name("job", job), Version(terms, now, by, is_new)) for job, terms in jobs.items())
+        news = ((job, version) for job, version in versions if not is_in_force(plans.get(job, Plan()), version))
+        changed = []
+        while batch := dict(islice(news, _JOBS_PER_TRANSACTION)):
+            changed += self.ledger.perform(Schedule(batch, self.sealer))
+        return changed
+
+    def acknowledge(self, job: str, now: float, by: str, note: str | None) -> None:
+        self.ledger.perform(MendHead(check_name("job", job), self.sealer))
+        if self.document(HEADS, job) is None and self.document(PLANS, job) is None:
+            raise LookupError(f"no job is named {job!r}")
+        damage = self.check_seals(job).get(job)
+        self.ledger.perform(Acknowledge(job, Acknowledgement(now, by, note, damage.fingerprint if damage else None)))
+
+    def read(self, now: float, *, checks_seals: bool) -> Reading:
+        damage = self.check_seals() if checks_seals else self.documents(DAMAGE)
+        heads, plans = self.documents(HEADS), self.documents(PLANS)
+        jobs = heads.keys() | plans.keys() | damage.keys()
+        return Reading({job: self._dossier(job, plans.get(job), heads.get(job), damage.get(job)) for job in jobs})
+
+    def history(self, job: str, most: int) -> tuple[Dossier, list[Receipt]]:
+        dossier = self._dossier(job, self.document(PLANS, job), self.document(HEADS, job), self.document(DAMAGE, job))
+        rows = self.ledger.store.scan_back(RECEIPTS.name, address(job, ""), most)
+        return dossier, [receipt for _, body in reversed(rows) if (receipt := read_receipt(body))]
+
+    def close(self) -> None:
+        self.ledger.close()
+
+    def check_seals(self, only: str | None = None) -> dict[str, Damage | None]:
+        """Reads every receipt. The result is kept for the audits that do not."""
+        with self.ledger.store.snapshot() as reader:
+            found = self._find_damage(reader, only)
+        known = self.documents(DAMAGE)
+        for job in (found.keys() | known.keys()) if only is None else [only]:
+            if found.get(job) != known.get(job):
+                self.put(DAMAGE, job, found.get(job))
+        return found
+
+    def document(self, space: Space[Document], key: str) -> Document | None:
+        row = self.ledger.store.read(space.name, key)
+        return space.decode(row[1]) if row else None
+
+    def documents(self, space: Space[Document], reader: Reader | None = None) -> dict[str, Document]:
+        return {key: space.decode(body) for key, body in (reader or self.ledger.store).scan(space.name)}
+
+    def put(self, space: Space[Any], key: str, document: object) -> None:
+        self.ledger.perform(Put(space, key, document))
+
+    def _find_damage(self, reader: Reader, only: str | None) -> dict[str, Damage | None]:
+        heads = self.documents(HEADS, reader)
+        chains = {job: Chain(self.sealer, head) for job, head in heads.items() if only in (None, job)}
+        rows = reader.scan(RECEIPTS.name, "" if only is None else address(only, ""))
+        for job, own in groupby(rows, lambda row: row[0].partition("\x1f")[0]):
+            chain = chains.setdefault(job, Chain(self.sealer, None))
+            for _, body in own:
+                if (receipt := read_receipt(body)) is None or receipt.job != job:
+                    chain.note(f"the receipt after {chain.seq} was changed", body)
+                else:
+                    chain.add(receipt)
+        return {job: damage for job, chain in chains.items() if (damage := chain.finish(job, has_head=job in heads))}
+
+    def _dossier(self, job: str, plan: Plan | None, head: Head | None, damage: Damage | None) -> Dossier:
+        if head is None:
+            return Dossier(plan or Plan(), damage=damage)
+        if not self.sealer.is_intact(job, head):
+            damage = Damage(BROKEN_HEAD, damage.breaks if damage else 1, "")
+        return Dossier(plan or Plan(), head.track or Track(), self.sealer.has_key, damage)

@@ -1,0 +1,161 @@
+"""The writes of `watch`, each one transaction. A job's track is kept up to date, so an audit reads no history."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from indoubt.ledger.operation import Operation
+from indoubt.ledger.tables import address
+from indoubt.store.base import Reader, StoreError
+from indoubt.store.transactions import Space, Transaction
+from indoubt.watch.plans import Acknowledgement, Plan, Version
+from indoubt.watch.receipts import Receipt
+from indoubt.watch.seals import Damage, Head, HeadSpace, Sealer
+from indoubt.watch.timetable import Timetable
+from indoubt.watch.track import Track, Tracks, follow
+
+RECEIPTS = Space("receipt", Receipt)
+HEADS = HeadSpace("receipt head", Head, read_often=True)
+PLANS = Space("plan", Plan, read_often=True)
+DAMAGE: Space[Damage | None] = Space("seal check", Damage | None)  # type: ignore[arg-type]
+
+
+class Record(Operation[None]):
+    """Many at once, so that the pings of one job do not fight over its head."""
+
+    hopeful: ClassVar[bool] = True
+
+    receipts: list[Receipt]
+    sealer: Sealer
+    _tried: str | None = None
+
+    def decide(self, transaction: Transaction) -> None:
+        if self._tried is not None and transaction.store.read(RECEIPTS.name, self._tried):
+            return  # it was applied, and only the reply was lost
+        heads: dict[str, Head] = {}
+        tracks: Tracks = defaultdict(Track)
+        timetables: dict[str, Timetable] = {}
+        for receipt in self.receipts:
+            job = receipt.job
+            if (head := heads.get(job)) is None:
+                head = heads[job] = self.sealer.open(job, transaction.get(HEADS, job))
+                tracks[job] = head.track = head.track or Track()
+                timetables |= timetables_of({job: transaction.get(PLANS, job) or Plan()})
+            if _is_resent(receipt, tracks[job].last):
+                continue
+            sealed = self.sealer.extend(head, receipt, transaction.now)
+            # With its hash in the key, a head that was set back cannot make a new receipt replace an old one.
+            self._tried = address(job, f"{head.seq:012} {head.hash[:8]}")
+            transaction.add(RECEIPTS, self._tried, sealed)
+            follow((sealed,), tracks, timetables)
+        for job, head in heads.items():
+            transaction.put(HEADS, job, self.sealer.close(job, head))
+
+
+def _is_resent(receipt: Receipt, last: Receipt | None) -> bool:
+    return receipt.run is not None and last is not None and receipt == replace(last, seal=None)
+
+
+class Refolding:
+    """Builds a track again from the receipts. It keeps its place, so that a busy job cannot make it start over."""
+
+    def __init__(self, job: str, plan: Plan) -> None:
+        self.job, self.plan = job, plan
+        self.newest: Receipt | None = None
+        self._tracks: Tracks = defaultdict(Track)
+        self._after = ""
+
+    def track(self, reader: Reader) -> Track:
+        follow(self._receipts(reader), self._tracks, timetables_of({self.job: self.plan}))
+        return replace(self._tracks[self.job])
+
+    def _receipts(self, reader: Reader) -> Iterator[Receipt]:
+        for key, body in reader.scan(RECEIPTS.name, address(self.job, ""), self._after):
+            self._after = key
+            if (receipt := read_receipt(body)) is not None:
+                self.newest = receipt
+                yield receipt
+
+
+class Schedule(Operation[list[str]]):
+    versions: dict[str, Version]
+    sealer: Sealer
+    _refoldings: dict[str, Refolding] = {}
+
+    def decide(self, transaction: Transaction) -> list[str]:
+        changed = []
+        for job, version in self.versions.items():
+            plan = transaction.get(PLANS, job) or Plan()
+            if is_in_force(plan, version):
+                continue
+            head = transaction.get(HEADS, job)
+            is_new = version.is_new and head is None and version.terms.since is None
+            plan = replace(plan, versions=(*plan.versions, replace(version, is_new=is_new)))
+            transaction.put(PLANS, job, plan)
+            changed.append(job)
+            if head is not None and self.sealer.is_intact(job, head):
+                self.sealer.need_key(job, head)
+                if job not in self._refoldings or self._refoldings[job].plan != plan:
+                    self._refoldings[job] = Refolding(job, plan)
+                track = self._refoldings[job].track(transaction.store)
+                transaction.put(HEADS, job, self.sealer.close(job, replace(head, track=track)))
+        return changed
+
+
+class MendHead(Operation[None]):
+    """Only for a person's acknowledgement, since it hides that the head was changed."""
+
+    job: str
+    sealer: Sealer
+
+    def decide(self, transaction: Transaction) -> None:
+        head = transaction.get(HEADS, self.job)
+        if head is not None:
+            self.sealer.need_key(self.job, head)
+            if self.sealer.is_intact(self.job, head):
+                return
+        refolding = Refolding(self.job, transaction.get(PLANS, self.job) or Plan())
+        track = refolding.track(transaction.store)
+        seal = refolding.newest and refolding.newest.seal
+        if seal is not None or head is not None:
+            mended = Head(seal.seq, seal.hash, track) if seal else Head(track=track)
+            transaction.put(HEADS, self.job, self.sealer.close(self.job, mended))
+
+
+class Acknowledge(Operation[None]):
+    job: str
+    acknowledgement: Acknowledgement
+
+    def decide(self, transaction: Transaction) -> None:
+        plan = transaction.get(PLANS, self.job) or Plan()
+        if self.acknowledgement not in plan.acknowledgements[-1:]:
+            more = (*plan.acknowledgements, self.acknowledgement)
+            transaction.put(PLANS, self.job, replace(plan, acknowledgements=more))
+
+
+class Put(Operation[None]):
+    space: Space[object]
+    key: str
+    document: object
+
+    def decide(self, transaction: Transaction) -> None:
+        transaction.put(self.space, self.key, self.document)
+
+
+def is_in_force(plan: Plan, version: Version) -> bool:
+    return bool(plan.versions) and plan.versions[-1].terms == version.terms and plan.versions[-1].start <= version.start
+
+
+def timetables_of(plans: dict[str, Plan]) -> dict[str, Timetable]:
+    """Of the jobs that have ever had dues."""
+    timetables = {job: Timetable(plan.versions) for job, plan in plans.items() if plan.versions}
+    return {job: timetable for job, timetable in timetables.items() if timetable.has_dues}
+
+
+def read_receipt(body: str) -> Receipt | None:
+    try:
+        return RECEIPTS.decode(body)
+    except StoreError:
+        return None

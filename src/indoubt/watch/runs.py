@@ -1,0 +1,110 @@
+"""The job's half: say that a run has started, and how it ended. Nothing here may stop the job."""
+
+import functools
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from indoubt.watch.book import Book, Location
+from indoubt.watch.config import Config, default_location, load_config
+from indoubt.watch.connect import is_plain, open_book
+from indoubt.watch.receipts import Content, make_receipt
+from indoubt.watch.sources import read_expectation
+
+GENERATION_VARIABLE = "INDOUBT_GENERATION"
+
+Duration = float | str | timedelta
+
+_log = logging.getLogger("indoubt.watch")
+
+
+class Watch:
+    def __init__(
+        self,
+        location: Location | None = None,
+        *,
+        config: Location | Config | None = None,
+        generation: str | None = None,
+        token: str | None = None,
+        key: str | None = None,
+        as_lines: bool | None = None,
+    ) -> None:
+        """Make it when the worker starts: its generation is fixed now, so an old worker cannot borrow a new one."""
+        config = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
+        place, is_file = default_location(config) if location is None else (location, is_plain(location))
+        if "://" not in os.fspath(place):
+            place = Path(place).expanduser().absolute()  # the job may change folder
+        as_lines = is_file if as_lines is None else as_lines
+        self._open = functools.partial(open_book, place, as_lines=as_lines, token=token, key=key)
+        self._book: Book | None = None
+        self._generation = generation or os.environ.get(GENERATION_VARIABLE)
+        sources = set() if self._generation else set(config.generations.values())
+        found = {source: read_expectation(source, time.time()).generation for source in sources}
+        self._generations = {job: found.get(source) for job, source in config.generations.items()}
+
+    def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> "Run":
+        generation = self._generation or self._generations.get(job)
+        return Run(self._write, {"job": job, "generation": generation}, {"period": every, "valid_for": valid_for})
+
+    def close(self) -> None:
+        if self._book is not None:
+            self._book.close()
+
+    def _write(self, fields: dict[str, Any]) -> None:
+        receipt = make_receipt(fields)
+        self._book = self._book or self._open()
+        self._book.record(receipt)
+
+
+class Run:
+    """A block that ends is OK, and one that raises is FAIL. Set the attributes to say more."""
+
+    def __init__(self, write: Callable[[dict[str, Any]], None], shared: dict[str, Any], terms: dict[str, Any]) -> None:
+        self.verdict: Literal["OK", "NO_WORK", "FAIL"] = "OK"
+        self.content: Content | None = None
+        self.next_expects: Content | None = None
+        self.safe_since: float | str | datetime | None = None
+        self.evidence: str | dict[str, str] | None = None
+        self.exit_code: int | None = None
+        self.note: str | None = None
+        self._write, self._terms = write, terms
+        self._shared = shared | {"run": os.urandom(8).hex(), "clock": socket.gethostname()}
+
+    def __enter__(self) -> Self:
+        # In a thread, so that a locked file or a dead server does not even delay the job.
+        start = {"verdict": "STARTED", "at": time.time()}
+        self._starting = threading.Thread(target=self._report, args=[start], daemon=True)
+        self._starting.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self.verdict, self.note = "FAIL", type(error).__name__  # its message may quote a secret
+        said = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        end = self._terms | said | {"at": time.time()}
+        self._starting.join()
+        if isinstance(failure := self._report(end), ValueError | TypeError):
+            self._report({"verdict": "FAIL", "at": end["at"], "note": f"its receipt was refused: {failure}"[:500]})
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.__exit__, *outcome)
+
+    def _report(self, fields: dict[str, Any]) -> Exception | None:
+        try:
+            self._write(fields | self._shared)
+        except Exception as error:
+            if fields["verdict"] != "STARTED":  # the end will say the same
+                _log.warning("indoubt: the receipt of %r could not be written: %s", self._shared["job"], error)
+            return error
+        return None

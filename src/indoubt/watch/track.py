@@ -1,0 +1,149 @@
+"""All that the rules need from a job's history, in a size that does not grow with it. No I/O happens here.
+
+Invariants:
+- A run closes at most one due, when it starts; or when it ends, if its start was not reported.
+- A due that passes its grace unclosed is a miss, whatever comes later.
+- A track is changed in place, so one that a transaction shares must be copied first.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec import Struct
+
+from indoubt.watch.receipts import Content, Receipt
+from indoubt.watch.timetable import Timetable
+
+MAX_OPEN_RUNS = 100
+MAX_MISSES = 20
+ARRIVALS_KEPT = 3
+
+
+class Run(Struct, frozen=True, omit_defaults=True, gc=False):
+    started: float
+    id: str | None = None
+    generation: str | None = None
+
+
+class Miss(Struct, frozen=True, array_like=True, gc=False):
+    first: float
+    last: float
+    count: int
+
+
+class Track(Struct, omit_defaults=True, gc=False):
+    last: Receipt | None = None  # the newest that ended a run
+    moment: float = 0  # when it came
+    run: Run | None = None  # its start, if that was reported
+    promised: Content | None = None  # by the one before it
+    open_runs: tuple[Run, ...] = ()
+    due: float | None = None  # the schedule's next
+    misses: tuple[Miss, ...] = ()
+    arrivals: tuple[float, ...] = ()
+    is_sealed: bool = False
+    is_disordered: bool = False
+
+
+Tracks = defaultdict[str, Track]
+
+
+def follow(
+    receipts: Iterable[Receipt],
+    tracks: Tracks,
+    timetables: Mapping[str, Timetable],
+    horizon: float = math.inf,
+    witness: Callable[[Receipt], None] | None = None,
+) -> None:
+    """A receipt past `horizon` is from the future. `witness` sees each job's receipts from its first sealed one on.
+
+    One flat loop, because a call for each receipt would cost as much as decoding it.
+    """
+    timetable = None
+    for receipt in receipts:
+        track, moment = tracks[receipt.job], receipt.at
+        if receipt.seal is not None or track.is_sealed:
+            if witness is not None:
+                witness(receipt)
+            track.is_sealed, moment = True, receipt.seal.received if receipt.seal else moment
+        if timetables:
+            timetable = timetables.get(receipt.job) if moment <= horizon else None
+        if receipt.verdict in {"STARTED", "LOG"}:
+            if receipt.verdict == "STARTED" and _start(track, receipt, moment) and timetable is not None:
+                _close_due(track, timetable, moment)
+            continue
+        run = _end(track, receipt) if track.open_runs else None
+        if moment < track.moment and track.moment <= horizon and receipt.seal is None:
+            track.is_disordered = True
+            # Only a fact with no period is fresh by its position.
+            if receipt.period or receipt.next_due or receipt.job in timetables:
+                continue
+        if track.last is not None:
+            track.promised = track.last.next_expects
+        track.last, track.moment, track.run = receipt, moment, run
+        if timetable is not None:
+            if run is None:
+                _close_due(track, timetable, moment)
+            else:
+                _excuse_dues(track, timetable, run, moment)
+
+
+def _start(track: Track, receipt: Receipt, moment: float) -> bool:
+    runs = track.open_runs
+    if receipt.run is not None and any(run.id == receipt.run for run in runs):
+        return False
+    if moment < track.moment:
+        track.is_disordered = True
+    if len(runs) >= MAX_OPEN_RUNS:  # the oldest show a hang first, and the newest are still to end
+        runs = runs[: MAX_OPEN_RUNS // 2] + runs[MAX_OPEN_RUNS // 2 + 1 :]
+    track.open_runs = (*runs, Run(moment, receipt.run, receipt.generation))
+    return True
+
+
+def _end(track: Track, receipt: Receipt) -> Run | None:
+    runs = track.open_runs
+    for index in reversed(range(len(runs))):
+        if runs[index].id == receipt.run:
+            track.open_runs = runs[:index] + runs[index + 1 :]
+            return runs[index]
+    return None
+
+
+def _close_due(track: Track, timetable: Timetable, moment: float) -> None:
+    due = track.due or timetable.first_due
+    closed: float | None = None
+    if due is not None and moment >= due:
+        count, latest = timetable.count(due, moment)
+        terms = timetable.terms_at(latest)
+        if terms.every is not None:  # a period has no fixed dues to skip: only a gap beyond the grace is a miss
+            if moment > due + timetable.terms_at(due).grace:
+                _miss(track, Miss(due, latest, count))
+        elif moment > latest + terms.grace:
+            _miss(track, Miss(due, latest, count))
+        else:
+            closed = latest
+            if count > 1:
+                _miss(track, Miss(due, timetable.count(due, latest - 0.5)[1], count - 1))
+    following = timetable.after(moment)
+    if timetable.terms_at(moment).every is None and following < math.inf:
+        track.arrivals = (*track.arrivals[1 - ARRIVALS_KEPT :], moment)
+        if closed is None and timetable.is_early_for(following, moment):
+            following = timetable.after(following)
+        following = max(following, track.due or 0)
+    track.due = following if following < math.inf else None
+
+
+def _excuse_dues(track: Track, timetable: Timetable, run: Run, moment: float) -> None:
+    """A run is healthy while it lasts, so dues that ran out during it are no misses."""
+    terms = timetable.terms_at(moment)
+    healthy_until = min(moment, run.started + terms.max_runtime)
+    following = timetable.after(healthy_until if terms.every is not None else healthy_until - terms.grace)
+    if track.due is not None and track.due < following < math.inf:
+        track.due = following
+
+
+def _miss(track: Track, miss: Miss) -> None:
+    misses = (*track.misses, miss)
+    if len(misses) > MAX_MISSES:
+        misses = (Miss(misses[0].first, misses[1].last, misses[0].count + misses[1].count), *misses[2:])
+    track.misses = misses
