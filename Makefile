@@ -16,7 +16,7 @@ test: lint
 
 # The soaks, races and example checks at their full size. It takes about a quarter of an hour.
 soak: $(VENV)/dev.installed
-	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or after_a_revocation or each_example or random_changes or 2000_runs"
+	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or no_acknowledged_write or after_a_revocation or each_example or random_changes or 2000_runs"
 
 lint: $(VENV)/dev.installed
 	$(VENV)/bin/ruff check .

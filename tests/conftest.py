@@ -1,10 +1,10 @@
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import settings
 from ledgers import audit
 from postgres import Cluster, find_binaries
-from support import Listener, Project, missing
+from support import Listener, Project, missing, need
 
 from indoubt import Ledger
 
@@ -45,6 +45,40 @@ def location(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "effects.db")
     return request.getfixturevalue("cluster").new_database()
+
+
+@pytest.fixture
+def server(location):
+    from servers import ServerThread
+
+    with closing(ServerThread(location)) as running:
+        yield running
+        assert audit(running.service.ledger) == []
+
+
+@pytest.fixture(params=["sqlite", "postgres", "server"])
+def any_ledger(request, tmp_path):
+    """A client of the server must behave as one that holds the database."""
+    from servers import ServerThread
+
+    location = request.getfixturevalue("cluster").new_database() if request.param == "postgres" else tmp_path / "e.db"
+    with ExitStack() as stack:
+        opened = local = stack.enter_context(Ledger(location))
+        if request.param == "server":
+            running = stack.enter_context(closing(ServerThread(location)))
+            opened = stack.enter_context(Ledger(running.url, token=running.token("admin")))
+            opened.server = running
+        yield opened
+        assert audit(local) == []
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        yield playwright.chromium.launch(executable_path=need("chromium"), args=quiet)
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 """Helpers for the ledger's tests."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psycopg
 
+from indoubt import InDoubt
 from indoubt.checker.ledger_audit import audit_ledger
 from indoubt.ledger.tables import read_snapshot
 
@@ -26,6 +27,13 @@ def run_sql(location, statement):
 
 
 def move_clock(ledger, seconds):
-    store = ledger.backend.store
+    store = (ledger.server.service if hasattr(ledger, "server") else ledger).backend.store
     now = store.now
     store.now = lambda: now() + seconds
+    if hasattr(ledger, "server"):
+        ledger.backend.now = store.now
+
+
+def make_doubt(ledger, key="k", job="mine"):
+    with suppress(InDoubt):
+        ledger.effect(key=lambda: key, job=job, action="refund")(lambda: 1 / 0)()

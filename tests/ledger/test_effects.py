@@ -26,6 +26,11 @@ from indoubt.ledger import values
 FORK = multiprocessing.get_context("fork")
 
 
+@pytest.fixture
+def ledger(any_ledger):
+    return any_ledger
+
+
 @pytest.fixture(params=["sync", "async"])
 def shop(request, ledger, monkeypatch):
     """Makes a refund effect that meets the given fates in turn, and then succeeds."""

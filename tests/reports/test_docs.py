@@ -14,6 +14,8 @@ from indoubt.cli.parser import build_parser
 from indoubt.contract.schema import contract_schema
 from indoubt.history.report import Code
 from indoubt.reports.meanings import MEANINGS
+from indoubt.watch.config import load_config
+from indoubt.watch.rules import State
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -41,6 +43,12 @@ def test_a_frameworks_commands(page, tmp_path):
     run_commands(blocks(page, "sh")[0][1], tmp_path)
 
 
+def test_the_first_steps_with_watch(tmp_path):
+    run_commands(blocks(ROOT / "docs" / "watch.md", "sh")[0][1], tmp_path)
+    table = re.findall(r"^\| `([A-Z_]+)` \|", (ROOT / "docs" / "watch.md").read_text(), re.M)
+    assert tuple(table) == get_args(State)
+
+
 def test_the_ledgers_code(tmp_path, monkeypatch, listener):
     import httpx
 
@@ -62,9 +70,12 @@ def test_the_ledgers_code(tmp_path, monkeypatch, listener):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_every_other_block_and_link_is_sound(page):
+def test_every_other_block_and_link_is_sound(page, tmp_path):
     for language, text in blocks(page, "toml", "python", "sh"):
-        if language == "toml":
+        if language == "toml" and page.stem == "watch":
+            (tmp_path / "watch.toml").write_text(text)
+            assert load_config(tmp_path / "watch.toml").jobs
+        elif language == "toml":
             jsonschema.validate({"agent": {"command": ["x"]}} | tomllib.loads(text), contract_schema())
         elif language == "python":
             compile(text, page.name, "exec")

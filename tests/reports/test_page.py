@@ -8,23 +8,20 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import expect, sync_playwright
-from support import REFUND, indoubt, need
+from playwright.sync_api import expect
+from support import REFUND, indoubt
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'&```\x1b[2J\x00"
 
 
 @pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        page = playwright.chromium.launch(executable_path=need("chromium"), args=quiet).new_page()
-        problems = []
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda problem: problems.append(problem))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        yield page
-        assert problems == []
+def page(browser):
+    page, problems = browser.new_page(), []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda problem: problems.append(problem))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+    yield page
+    assert problems == []
 
 
 def open_report(page, result):

@@ -17,8 +17,8 @@ from indoubt.ledger.backend import is_server, open_backend
 from indoubt.ledger.errors import Denied
 from indoubt.reports.text import count, one_line, print_json, print_table
 from indoubt.store.base import StoreError
-from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, own_receipt
-from indoubt.watch.book import MAX_HISTORY, Book, Dossier, Reading
+from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, judge_jobs, own_receipt
+from indoubt.watch.book import MAX_HISTORY, Book, Dossier
 from indoubt.watch.config import CONFIG_NAME, Config, default_location, find_config
 from indoubt.watch.connect import is_plain, open_book
 from indoubt.watch.history import with_standing
@@ -61,7 +61,7 @@ def history(args: Namespace) -> int:
         if dossier == Dossier():
             raise InputError(f"{book.name} has no job named {args.job!r}")
         clock = _clock(args, book, config.clock)
-        (job,) = judge_all(book, Reading({args.job: dossier}), config, clock, [args.job]).jobs
+        (job,) = judge_jobs(book, {args.job: dossier}, config, clock.now)
     entries, plan = with_standing(receipts, dossier.track.last, job), dossier.plan
     if args.json:
         print_json({"job": job, "plan": plan, "misses": dossier.track.misses, "receipts": entries})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from indoubt.history.ledger import Effect, Entry, Reason, State
 from indoubt.history.times import LATEST_TIME
@@ -18,7 +18,6 @@ Time = Annotated[float, Meta(ge=0, lt=LATEST_TIME)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Note = Annotated[str, Meta(max_length=2000)]
 
-_NO_VALUE = Raw()
 _NAMES = {"job", "key", "subject", "issuer", "grant", "parent", "action", "resource", "queue", "id", "token", "request"}
 
 
@@ -37,9 +36,9 @@ class Identity(Struct):
 
 class Given(Struct, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
-        for field in _NAMES.intersection(self.__struct_fields__):
-            if (name := getattr(self, field)) is not None:
-                check_name(field, name)
+        for what in _NAMES.intersection(self.__struct_fields__):
+            if (name := getattr(self, what)) is not None:
+                check_name(what, name)
 
 
 class AboutKey(Given, kw_only=True):
@@ -87,7 +86,7 @@ class FinishCall(AboutKey, kw_only=True):
     attempt: Count
     outcome: Outcome
     digest: Annotated[str | None, Meta(description="The record's. Needed only once the lease is lost.")] = None
-    result: Raw = _NO_VALUE
+    result: Raw = field(default_factory=Raw)
     error: Note | None = None
 
 
@@ -99,14 +98,14 @@ class ReconcileCall(AboutKey, kw_only=True):
     asked: Time
     answer: Literal["FOUND", "ABSENT", "FAILED"]
     settle: Time | None = None
-    result: Raw = _NO_VALUE
+    result: Raw = field(default_factory=Raw)
 
 
 class ResolveCall(AboutKey, kw_only=True):
     """Say what became of an effect in doubt. With `attempts`, it is refused if there has been another since."""
 
     committed: bool
-    result: Raw = _NO_VALUE
+    result: Raw = field(default_factory=Raw)
     note: Note | None = None
     attempts: int | None = None
 

@@ -192,7 +192,10 @@ def _own(visit: Visit, chosen: str | None, *context: str) -> str:
 
 
 def _canonical(value: msgspec.Raw) -> str:
-    return values.encode(msgspec.json.decode(value))
+    try:
+        return values.encode(msgspec.json.decode(value))
+    except TypeError as error:
+        raise ValueError(f"the payload or result cannot be stored: {error}") from None
 
 
 def _was_allowed(caller: Caller, key: str) -> Guard:

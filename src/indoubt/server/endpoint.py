@@ -21,7 +21,7 @@ from indoubt.store.base import StoreError
 BODY_SECONDS = 60
 
 _CHALLENGES = {"page": 'Basic realm="indoubt: any name, and a token as the password"', "api": "Bearer"}
-_MISTAKES = (ValueError, TypeError, InputError, msgspec.DecodeError, RecursionError)
+_MISTAKES = (ValueError, InputError, msgspec.DecodeError, RecursionError)
 
 
 class Endpoint:
@@ -40,6 +40,8 @@ class Endpoint:
             response = self._refuse(RefusedError(503, "UNAVAILABLE", str(error)))
         except _MISTAKES as error:
             response = self._refuse(RefusedError(400, "BAD_REQUEST", str(error)[:500]))
+        except (KeyError, IndexError):  # our fault, and no missing record
+            raise
         except LookupError as error:
             response = self._refuse(RefusedError(404, "NOT_FOUND", str(error)))
         self._service.answers[self._route.path, response.status_code] += 1

@@ -21,8 +21,8 @@ from indoubt.ledger.protocol import Given, Note
 from indoubt.reports.text import printable
 from indoubt.server.refusals import RefusedError
 from indoubt.server.routes import ADMINS, READERS, Routes, Visit
-from indoubt.watch.audit import choose_clock, judge_all
-from indoubt.watch.book import Dossier, Reading
+from indoubt.watch.audit import choose_clock, judge_jobs
+from indoubt.watch.book import Dossier
 from indoubt.watch.history import with_standing
 from indoubt.watch.plans import describe
 from indoubt.watch.rules import HEALTHY
@@ -95,7 +95,7 @@ def job(visit: Visit, given: JobQuery) -> Response:
     if dossier == Dossier():
         raise LookupError(f"no job is named {given.job!r}")
     clock = choose_clock(book, config.clock)
-    (judgement,) = judge_all(book, Reading({given.job: dossier}), config, clock, [given.job]).jobs
+    (judgement,) = judge_jobs(book, {given.job: dossier}, config, clock.now)
     entries = with_standing(receipts, dossier.track.last, judgement)
     return _render(visit, "job.html", job=judgement, dossier=dossier, entries=entries)
 

@@ -4,7 +4,7 @@ import difflib
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -50,7 +50,8 @@ class Audit(Struct, kw_only=True):
 
 def choose_clock(book: Book, choice: str | None = None) -> Clock:
     """By default the book's, which is the one that dated its receipts."""
-    system = Clock(f"this machine ({socket.gethostname()})", time.time(), 0.0)
+    local_time = time.time() if book.clock_name else book.now()
+    system = Clock(f"this machine ({socket.gethostname()})", local_time, 0.0)
     if choice in (None, "database") and book.clock_name is not None:
         now = book.now()
         return Clock(book.clock_name, now, now - time.time())
@@ -72,12 +73,7 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
     known = sorted(job for job, dossier in dossiers.items() if job != AUDIT_JOB or dossier.plan.versions)
     names = list(dict.fromkeys(expected)) or known
     unexpected = sorted(set(known) - set(names))
-    expectations = _read_expectations({config.generations[job] for job in config.generations.keys() & names}, now)
-    evidence_state = evidence_finder(book)
-    jobs = []
-    for job in names:
-        expectation = expectations[config.generations[job]] if job in config.generations else None
-        jobs.append(judge(job, dossiers.get(job) or Dossier(), now, expectation, evidence_state))
+    jobs = judge_jobs(book, {job: dossiers.get(job) or Dossier() for job in names}, config, now)
     silent = [judgement for judgement in jobs if judgement.state == "NO_RECEIPT"]
     for judgement in silent if reading.absence else ():
         judgement.notes.append(str(reading.absence))
@@ -110,7 +106,14 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
     )
 
 
-def evidence_finder(book: Book) -> Callable[[Evidence], str] | None:
+def judge_jobs(book: Book, dossiers: Mapping[str, Dossier], config: Config, now: float) -> list[Judgement]:
+    sources = {job: source for job, source in config.generations.items() if job in dossiers}
+    found, evidence_state = _read_expectations(set(sources.values()), now), _evidence_finder(book)
+    expectations = {job: found[source] for job, source in sources.items()}
+    return [judge(job, dossier, now, expectations.get(job), evidence_state) for job, dossier in dossiers.items()]
+
+
+def _evidence_finder(book: Book) -> Callable[[Evidence], str] | None:
     if (ledger := book.ledger) is None:
         return None
 

@@ -64,8 +64,9 @@ def count_dues(cron: str, zone: str, first: float, until: float) -> tuple[int, f
     """How many dues there are from `first`, which is one, to `until`; and the last of them."""
     count, last = 1, first
     while (following := due_after(cron, zone, last)) <= until:
-        if count >= MAX_COUNTED_DUES and (recent := due_after(cron, zone, until - 366 * _DAY)) > following:
-            following = recent if recent <= until else following
+        if count >= MAX_COUNTED_DUES:
+            recent = (due_after(cron, zone, until - _DAY * 2**doublings) for doublings in range(20))
+            return count, count_dues(cron, zone, next(due for due in recent if due <= until), until)[1]
         dues = _dues_of_day(cron, zone, following // _DAY)
         end = bisect_right(dues, until)
         count, last = count + end - bisect_right(dues, following) + 1, dues[end - 1]

@@ -41,15 +41,15 @@ def read_crontab(text: str, name: str, zone: str, *, has_users: bool) -> Iterato
             if len(fields) <= width + has_users:
                 raise ValueError("expected a schedule and then a command")
             command = fields[-1]
-            is_sixth_field = re.fullmatch(r"[\d*?/,-]+", fields[width]) is not None
-            cron = check_cron(" ".join(fields[: width + is_sixth_field]))
+            sixth_field = re.findall(r"^[\d*?][\d*?/,-]*(?=\s|$)", fields[width])
+            cron = check_cron(" ".join(fields[:width] + sixth_field))
         except ValueError as error:
             raise InputError(f"{name}, line {number}: {error}") from None
         if watched := _WATCHED.search(command):
             if (job := watched[1]) in taken:
                 raise InputError(f"{name}, line {number}: an earlier line also runs {job}; give each its own name")
         else:
-            job = stem = _name(command)
+            job = stem = _name(_UNESCAPED_PERCENT.split(command)[0])
             while job in taken:
                 job = f"{stem}-{int(job[len(stem) + 1 :] or 1) + 1}"
         taken.add(job)

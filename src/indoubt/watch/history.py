@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from indoubt.watch.receipts import Receipt, is_end
+from indoubt.watch.receipts import Receipt, is_end, words_of
 from indoubt.watch.rules import Judgement, Standing
 
 
@@ -19,7 +19,7 @@ def with_standing(receipts: list[Receipt], newest: Receipt | None, judgement: Ju
         Entry(receipt.seal.seq if receipt.seal else place, "observed", None, receipt)
         for place, receipt in enumerate(receipts, 1)
     ][::-1]
-    current = next((entry for entry in entries if entry.receipt == newest), None)
+    current = next((entry for entry in entries if newest and words_of(entry.receipt) == words_of(newest)), None)
     successor = current
     for entry in entries:
         if judgement.state == "TAMPERED":

@@ -11,7 +11,7 @@ from indoubt.ledger.tables import address
 from indoubt.store.base import Reader, StoreError
 from indoubt.store.transactions import Space, Transaction
 from indoubt.watch.plans import Acknowledgement, Plan, Version
-from indoubt.watch.receipts import Receipt
+from indoubt.watch.receipts import Receipt, words_of
 from indoubt.watch.seals import Damage, Head, HeadSpace, Sealer
 from indoubt.watch.timetable import Timetable
 from indoubt.watch.track import Track, Tracks, follow
@@ -55,7 +55,7 @@ class Record(Operation[None]):
 
 
 def _is_resent(receipt: Receipt, last: Receipt | None) -> bool:
-    return receipt.run is not None and last is not None and receipt == replace(last, seal=None)
+    return receipt.run is not None and last is not None and words_of(receipt) == words_of(last)
 
 
 class Refolding:
@@ -63,19 +63,17 @@ class Refolding:
 
     def __init__(self, job: str, plan: Plan) -> None:
         self.job, self.plan = job, plan
-        self.newest: Receipt | None = None
         self._tracks: Tracks = defaultdict(Track)
         self._after = ""
 
     def track(self, reader: Reader) -> Track:
-        follow(self._receipts(reader), self._tracks, timetables_of({self.job: self.plan}))
-        return replace(self._tracks[self.job])
+        follow(self.receipts(reader), self._tracks, timetables_of({self.job: self.plan}))
+        return self._tracks[self.job].copy()
 
-    def _receipts(self, reader: Reader) -> Iterator[Receipt]:
+    def receipts(self, reader: Reader) -> Iterator[Receipt]:
         for key, body in reader.scan(RECEIPTS.name, address(self.job, ""), self._after):
             self._after = key
             if (receipt := read_receipt(body)) is not None:
-                self.newest = receipt
                 yield receipt
 
 
@@ -111,17 +109,10 @@ class MendHead(Operation[None]):
     sealer: Sealer
 
     def decide(self, transaction: Transaction) -> None:
-        head = transaction.get(HEADS, self.job)
-        if head is not None:
-            self.sealer.need_key(self.job, head)
-            if self.sealer.is_intact(self.job, head):
-                return
-        refolding = Refolding(self.job, transaction.get(PLANS, self.job) or Plan())
-        track = refolding.track(transaction.store)
-        seal = refolding.newest and refolding.newest.seal
-        if seal is not None or head is not None:
-            mended = Head(seal.seq, seal.hash, track) if seal else Head(track=track)
-            transaction.put(HEADS, self.job, self.sealer.close(self.job, mended))
+        receipts = Refolding(self.job, Plan()).receipts(transaction.store)
+        if head := self.sealer.mend(self.job, transaction.get(HEADS, self.job), receipts):
+            head.track = Refolding(self.job, transaction.get(PLANS, self.job) or Plan()).track(transaction.store)
+            transaction.put(HEADS, self.job, self.sealer.close(self.job, head))
 
 
 class Acknowledge(Operation[None]):

@@ -164,13 +164,8 @@ class PlainBook(Book):
 
     def _mend_head(self, job: str) -> None:
         with self._locked() as file:
-            head = self._beside().document(_HEADS, job)
-            if head is not None:
-                self._sealer.need_key(job, head)
-            if head is None or not self._sealer.is_intact(job, head):
-                seals = (receipt.seal for receipt in self._sealed_since(file, job, 0) if receipt.seal)
-                newest = max(((seal.seq, seal.hash) for seal in seals), default=(0, ""))
-                self._beside().put(_HEADS, job, self._sealer.close(job, Head(*newest)))
+            if head := self._sealer.mend(job, self._beside().document(_HEADS, job), self._sealed_since(file, job, 0)):
+                self._beside().put(_HEADS, job, self._sealer.close(job, head))
 
     def _sealed_since(self, file: BinaryIO, job: str, offset: int) -> Iterator[Receipt]:
         file.seek(offset)

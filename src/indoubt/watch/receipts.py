@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from indoubt.history.durations import parse_duration
 from indoubt.history.inputs import InputError, convert_table
@@ -56,6 +57,11 @@ class Receipt(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     exit_code: int | None = None
     note: str | None = None
     seal: Seal | None = None
+
+
+def words_of(receipt: Receipt) -> tuple[Any, ...]:
+    """What the job said: no seal, and no field of the script's own."""
+    return astuple(receipt)[:_SAID_FIELDS]
 
 
 def is_end(receipt: Receipt) -> bool:
@@ -110,6 +116,7 @@ def _read_name(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
+_SAID_FIELDS = Receipt.__struct_fields__.index("seal")
 _FIELDS_BY_BARE_NAME = {name.replace("_", ""): name for name in Receipt.__struct_fields__}
 _READERS: dict[str, Callable[[Any], object]] = {
     "verdict": _read_verdict,

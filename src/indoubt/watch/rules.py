@@ -77,6 +77,12 @@ class _Case:
         self.running = [run for run in runs if now <= run.started + self.terms.max_runtime]
         self.hung = [run for run in runs if self.acknowledged < run.started + self.terms.max_runtime < now]
         self.scheduled_due = self.track.due or (None if self.last else self.timetable.first_due)
+        self.misses = self.track.misses
+        if self.scheduled_due is not None and self.scheduled_due < (pause := self.timetable.last_pause(now)):
+            # A pause ends a silence, which is then an earlier miss.
+            count, last = self.timetable.count(self.scheduled_due, pause)
+            self.misses += (Miss(self.scheduled_due, last, count),)
+            self.scheduled_due = self.timetable.after(pause)
         if self.scheduled_due == math.inf:
             self.scheduled_due = None
         self.next_due = self._find_next_due()
@@ -104,11 +110,7 @@ class _Case:
         return int((self.now - self.next_due) // period) + 1 if period > 0 else 1
 
     def earlier_misses(self) -> Iterator[Miss]:
-        misses = self.track.misses
-        if self.terms.paused and self.scheduled_due is not None and self.scheduled_due < self.now:
-            count, last = self.timetable.count(self.scheduled_due, self.now)
-            misses += (Miss(self.scheduled_due, last, count),)
-        for miss in misses:
+        for miss in self.misses:
             if miss.last > self.acknowledged and self.now > miss.first + self.timetable.terms_at(miss.first).grace:
                 seen = self.timetable.count(miss.first, self.acknowledged)[0]
                 yield Miss(miss.first, miss.last, max(1, miss.count - seen))

@@ -3,20 +3,20 @@
 import hashlib
 import hmac
 import os
+from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from indoubt.store.base import StoreError
 from indoubt.store.transactions import Space
-from indoubt.watch.receipts import FORMAT_VERSION, Receipt, Seal
+from indoubt.watch.receipts import FORMAT_VERSION, Receipt, Seal, words_of
 from indoubt.watch.track import Track
 
 KEY_VARIABLE = "INDOUBT_WATCH_KEY"
 
 _AFTER_BROKEN_HEAD = "broken"
-_SEALED_FIELDS = Receipt.__struct_fields__.index("seal")
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
 
@@ -57,7 +57,7 @@ class Sealer:
         """A copy to extend. After a broken head the chain says so for good, or the next run would hide the break."""
         if head is None:
             return Head()
-        copy = replace(head, track=head.track and replace(head.track))
+        copy = replace(head, track=head.track and head.track.copy())
         return copy if self.is_intact(job, head) else replace(copy, hash=_AFTER_BROKEN_HEAD)
 
     def extend(self, head: Head, receipt: Receipt, received: float) -> Receipt:
@@ -85,6 +85,17 @@ class Sealer:
     def need_key(self, job: str, head: Head) -> None:
         if head.signature and self._key is None:
             raise StoreError(f"the receipts of {job} are signed: set {KEY_VARIABLE}")
+
+    def mend(self, job: str, head: Head | None, receipts: Iterable[Receipt]) -> Head | None:
+        """A head at the end of the chain as it stands; None if `head` will do."""
+        if head is not None:
+            self.need_key(job, head)
+        chain = Chain(self, None)
+        for receipt in receipts:
+            chain.add(receipt)
+        if head is not None and self.is_intact(job, head) and (head.seq > chain.seq or head.hash == chain.hash):
+            return None
+        return None if head is None and not chain.seq else Head(chain.seq, chain.hash)
 
     def _sign(self, digest: str) -> str:
         return hmac.digest(self._key, digest.encode(), "sha256").hex() if self._key else ""
@@ -147,7 +158,7 @@ BROKEN_HEAD = "the head of the chain was changed, or is not signed with this key
 
 def _receipt_hash(receipt: Receipt, seal: Seal) -> str:
     """Of the values and not the bytes, so that other line ends or spacing are no tampering."""
-    return _hash((astuple(receipt)[:_SEALED_FIELDS], seal.version, seal.seq, seal.received, seal.previous))
+    return _hash((words_of(receipt), seal.version, seal.seq, seal.received, seal.previous))
 
 
 def _head_hash(job: str, head: Head) -> str:

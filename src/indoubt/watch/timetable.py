@@ -59,5 +59,10 @@ class Timetable:
             total, due = total + count, self.after(last)
         return total, last
 
+    def last_pause(self, time: float) -> float:
+        """When the newest pause up to `time` began; 0 if there was none."""
+        starts = zip(self._ends, self._terms[1:], strict=False)
+        return max((start for start, terms in starts if terms.paused and start <= time), default=0)
+
     def is_early_for(self, due: float, time: float) -> bool:
         return due - time <= MAX_EARLY_SECONDS and due - time <= (self.after(due) - due) / 2

@@ -9,6 +9,8 @@ Invariants:
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -32,9 +34,10 @@ class Miss(Struct, frozen=True, array_like=True, gc=False):
     count: int
 
 
-class Track(Struct, omit_defaults=True, gc=False):
+@dataclass(slots=True)  # Python sets a slot five times faster than a Struct's field
+class Track:
     last: Receipt | None = None  # the newest that ended a run
-    moment: float = 0  # when it came
+    moment: float = 0.0  # when it came
     run: Run | None = None  # its start, if that was reported
     promised: Content | None = None  # by the one before it
     open_runs: tuple[Run, ...] = ()
@@ -43,6 +46,12 @@ class Track(Struct, omit_defaults=True, gc=False):
     arrivals: tuple[float, ...] = ()
     is_sealed: bool = False
     is_disordered: bool = False
+
+    def copy(self) -> "Track":
+        return Track(*_fields_of(self))
+
+
+_fields_of = attrgetter(*Track.__match_args__)
 
 
 Tracks = defaultdict[str, Track]
@@ -116,7 +125,8 @@ def _close_due(track: Track, timetable: Timetable, moment: float) -> None:
         count, latest = timetable.count(due, moment)
         terms = timetable.terms_at(latest)
         if terms.every is not None:  # a period has no fixed dues to skip: only a gap beyond the grace is a miss
-            if moment > due + timetable.terms_at(due).grace:
+            if (overdue_until := moment - timetable.terms_at(due).grace) > due:
+                count, latest = timetable.count(due, overdue_until)
                 _miss(track, Miss(due, latest, count))
         elif moment > latest + terms.grace:
             _miss(track, Miss(due, latest, count))
