@@ -68,7 +68,7 @@ def files(folder):
     commands["audit of 1,000 receipts"] = write_receipts(folder / "small.jsonl", 1000)
     for awk in filter(shutil.which, ("mawk", "gawk")):
         commands[f"{awk}, each job's last line"] = [awk, LAST_LINE, path]
-        commands[f"{awk}, each job's last fields"] = [awk, LAST_FIELDS, path]
+    commands["awk, each job's last fields"] = [shutil.which("mawk") or "awk", LAST_FIELDS, path]
     show(f"{LINES:,} plain receipts", race_commands(commands, 3, cwd=folder), "audit")
 
 

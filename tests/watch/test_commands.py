@@ -68,6 +68,7 @@ def test_json_exit_codes_and_a_torn_line(watch, tmp_path):
     ran = watch("audit", "r.jsonl", "--now", T0)
     assert (ran.returncode, ran.stdout.split()[:2]) == (1, ["OK", r"\x1b[2Jx"])
     assert "r.jsonl, line 1: torn" in ran.stdout
+    assert r"caf\xe9" in watch("audit", "r.jsonl", "--expect", "café", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
 def test_an_edited_config_does_not_erase_a_miss(watch, tmp_path):

@@ -78,6 +78,11 @@ def test_a_bad_line_is_named_and_the_rest_are_read(written, cause, before):
     assert problems[1].startswith(f"file, line {2 * before + 3}: torn")
 
 
+@pytest.mark.parametrize("name", ["café".encode(), "cafe\u0301".encode(), rb"cafe\u0301"])
+def test_an_accent_is_one_name_however_it_is_spelled(name):
+    assert read(line().replace(b'"a"', b'"%s"' % name))[0][0][0] == "café"
+
+
 def test_a_file_of_junk_is_not_listed_whole():
     assert read(b"junk\n" * 1000)[1][-1] == "file: 900 more lines cannot be read"
 

@@ -1,6 +1,7 @@
 """The `indoubt` command. Each subcommand loads its code only when it runs, so that start-up stays quick."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, _, function = args.handler.partition(":")
     from indoubt.history.inputs import InputError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # cron may give an ASCII locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code: int = getattr(importlib.import_module(f"indoubt.cli.{module}"), function)(args)

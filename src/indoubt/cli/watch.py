@@ -24,6 +24,7 @@ from indoubt.watch.connect import is_plain, open_book
 from indoubt.watch.history import with_standing
 from indoubt.watch.plain import PlainBook
 from indoubt.watch.plans import describe
+from indoubt.watch.receipts import job_name
 from indoubt.watch.sources import fetch, host_of, is_url
 
 _MOST_NAMES_LISTED = 10
@@ -32,7 +33,7 @@ Value = TypeVar("Value")
 
 
 def audit(args: Namespace) -> int:
-    named = [job.strip() for jobs in args.expect for job in jobs.split(",") if job.strip()]
+    named = [job_name(job.strip()) for jobs in args.expect for job in jobs.split(",") if job.strip()]
     if args.expect and not named:
         raise InputError("--expect names no job")
     config = Config() if named and args.config is None else find_config(args.config)

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -102,4 +103,5 @@ def configure(app: Starlette, certificate: str | None, key: str | None) -> uvico
 
 
 def run(config: uvicorn.Config, listener: socket.socket) -> None:
+    sys.setswitchinterval(0.0001)  # or the thread that commits waits 5 ms for the busy loop at every statement
     uvicorn.Server(config).run([listener])

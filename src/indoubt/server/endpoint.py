@@ -27,7 +27,6 @@ _MISTAKES = (ValueError, InputError, msgspec.DecodeError, RecursionError)
 class Endpoint:
     def __init__(self, service: Service, route: Route) -> None:
         self._service, self._route = service, route
-        self._has_body = "POST" in route.methods and route.given is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -55,7 +54,7 @@ class Endpoint:
             raise out_of_scope(f"this needs the role {' or '.join(route.roles)}, and the token's is {token.role}")
         arguments: list[Any] = [Visit(self._service, token, secret, request)]
         if route.given is not None:
-            arguments.append(self._decode(request, await self._body(request) if self._has_body else b""))
+            arguments.append(self._decode(request, await self._body(request) if request.method == "POST" else b""))
         reply = await (route.handler(*arguments) if route.is_async else asyncio.to_thread(route.handler, *arguments))
         return reply if isinstance(reply, Response) else as_json(reply)
 
@@ -70,8 +69,6 @@ class Endpoint:
 
     async def _body(self, request: Request) -> bytes:
         most, parts, size = self._route.most_bytes, [], 0
-        if request.method != "POST":
-            return b""
         if int(request.headers.get("content-length", 0)) <= most:
             try:
                 async with asyncio.timeout(BODY_SECONDS):
@@ -89,7 +86,7 @@ class Endpoint:
         route = self._route
         if route.given is bytes:
             return body
-        if self._has_body and route.door == "api":
+        if request.method == "POST" and route.door == "api":
             return msgspec.json.decode(body, type=route.given)
         pairs = parse_qsl((body or request.scope["query_string"]).decode(), max_num_fields=50)
         return msgspec.convert(dict(pairs), route.given, strict=False)

@@ -5,6 +5,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from msgspec import Struct
 from starlette.requests import Request
 
 from indoubt.server.service import Service
@@ -22,7 +23,7 @@ READERS: tuple[Role, ...] = ("reader", "admin")
 ADMINS: tuple[Role, ...] = ("admin",)
 
 
-class Visit(NamedTuple):
+class Visit(Struct, gc=False):
     service: Service
     token: Token
     secret: str

@@ -20,7 +20,7 @@ from indoubt.watch.seals import Sealer
 
 Guard = Callable[[Transaction], RefusedError | None]
 
-_RECEIPTS_PER_TRANSACTION = 128
+_FEWEST_SPLIT, _MOST_PER_TRANSACTION = 16, 128
 
 
 class _Guarded(Operation[Any]):
@@ -96,8 +96,11 @@ class Service:
         return judge_all(self.book, self.book.read(clock.now, checks_seals=checks_seals), self.config, clock)
 
     async def _record_offers(self) -> None:
-        while batch := self._offers[:_RECEIPTS_PER_TRANSACTION]:
-            del self._offers[: len(batch)]
+        batch: list[Any] = []
+        while self._offers:
+            # Half of the callers at a time, so that the loop can serve one half while the disk takes the other.
+            size = min(max((len(batch) + len(self._offers) + 1) // 2, _FEWEST_SPLIT), _MOST_PER_TRANSACTION)
+            batch, self._offers = self._offers[:size], self._offers[size:]
             operation = _RecordForTokens([offer[:2] for offer in batch], Record([], self.book.sealer))
             try:
                 outcomes: list[Any] = await self.backend.submit(operation)

@@ -36,7 +36,7 @@ class Token(Struct, frozen=True, kw_only=True, gc=False):
     def covers_job(self, job: str) -> bool:
         if self.role == "worker" and job.startswith(_OWN_JOBS):  # or "*" could forge the watcher's own receipts
             return job in self.jobs
-        return covers(self.jobs, job)
+        return job in self.jobs or covers(self.jobs, job)
 
 
 TOKENS = Space("token", Token, read_often=True)

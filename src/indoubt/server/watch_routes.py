@@ -14,12 +14,13 @@ from indoubt.server.routes import ADMINS, EVERYONE, READERS, WORKERS, Routes, Vi
 from indoubt.watch.audit import Audit
 from indoubt.watch.book import MAX_HISTORY, Dossier, Reading, check_writable
 from indoubt.watch.plans import WrittenTerms, read_terms
-from indoubt.watch.receipts import Receipt, Verdict, make_receipt
+from indoubt.watch.receipts import Receipt, Verdict, job_name, make_receipt
 
 MAX_PING_BYTES = 2**20
 MAX_SCHEDULES_BYTES = 8 * 2**20
 
 _NOTE_BYTES = 1000
+_PONG = Response(b"OK", headers={"Cache-Control": "no-store"}, media_type="text/plain")
 _SIGNALS: dict[str, tuple[Verdict, int | None]] = {
     "": ("OK", None),
     "start": ("STARTED", None),
@@ -64,7 +65,7 @@ async def ping(visit: Visit, given: bytes) -> Response:
     if len(jobs) == 1 and not jobs[0].endswith("*") and len(words) < 2 and "".join(words) in _SIGNALS:
         job, signal = jobs[0], "".join(words)
     elif words:
-        job, signal = check_name("job", unquote(words[0])), "/".join(words[1:])
+        job, signal = check_name("job", job_name(unquote(words[0]))), "/".join(words[1:])
     else:
         raise ValueError("this token is not for just one job: add the job's name to the path")
     if signal not in _SIGNALS:
@@ -77,7 +78,7 @@ async def ping(visit: Visit, given: bytes) -> Response:
         if name in ("rid", "generation"):
             setattr(receipt, "run" if name == "rid" else name, check_name(name, value))
     await visit.service.record(visit.token, receipt)
-    return Response(b"OK", headers={"Content-Type": "text/plain", "Cache-Control": "no-store"})
+    return _PONG
 
 
 @routes.add("POST /v1/receipts", WORKERS)
@@ -98,7 +99,7 @@ def receipts(visit: Visit, given: ReceiptsQuery) -> tuple[Dossier, list[Receipt]
 def schedule(visit: Visit, given: Schedules) -> list[str]:
     for job in given.jobs:
         need_job(visit.token, check_name("job", job))
-    jobs = {job: read_terms(written, f"jobs.{job}.") for job, written in given.jobs.items()}
+    jobs = {job_name(job): read_terms(written, f"jobs.{job}.") for job, written in given.jobs.items()}
     return visit.service.book.schedule(jobs, visit.service.book.now(), visit.token.subject, is_new=True)
 
 

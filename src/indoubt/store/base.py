@@ -6,12 +6,9 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
 
 OnOutcome = Callable[[bool | BaseException], None]
 
@@ -111,8 +108,8 @@ class Store(Reader, ABC):
         """True once the change is durable; False, with nothing done, if a document that it read has moved on."""
 
     @abstractmethod
-    def apply_soon(self, loop: "AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
-        """`apply` in another thread. Its result, or its error, is handed over in the loop's."""
+    def apply_all(self, changes: list[Change]) -> list[bool]:
+        """`apply` for each, with as few commits as can be."""
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[Reader]:

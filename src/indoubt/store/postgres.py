@@ -2,12 +2,13 @@
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import chain
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import psycopg
@@ -22,20 +23,17 @@ from indoubt.store.base import (
     TABLES,
     Change,
     ConnectionLostError,
-    OnOutcome,
     Reader,
     Store,
     StoreError,
 )
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
 
 MAX_CONNECTIONS = 8
 
 Result = TypeVar("Result")
 
 _CLOCK_CHECK_SECONDS = 60.0
+_MOST_CHANGES_JOINED = 64  # each takes a few of the server's lock slots
 _SCHEMA = f"""
 {TABLES.format(key='TEXT COLLATE "C"', serial="BIGINT GENERATED ALWAYS AS IDENTITY")}
 INSERT INTO indoubt_schema VALUES ({SCHEMA_VERSION});
@@ -132,7 +130,7 @@ class PostgresStore(Store):
             self._check_clock()
         written = {write[:2] for write in change.writes}
         reads = sorted(change.reads)  # everyone locks in the same order, so nobody deadlocks
-        if len(reads) + len(change.writes) > _MOST_ROWS_SPELLED_OUT:
+        if max(len(reads) + len(change.writes), len(change.log)) > _MOST_ROWS_SPELLED_OUT:
             parts = [(*read, read[:2] in written) for read in reads], change.writes, change.log
             return self._use(Cursor.run_prepared, _ANY_CHANGE, [msgspec.json.encode(part) for part in parts]) > 0
         sql = _statement(tuple(read[:2] in written for read in reads), len(change.writes), len(change.log))
@@ -140,9 +138,15 @@ class PostgresStore(Store):
         values = [None if value is None else str(value).encode() for row in rows for value in row]
         return self._use(Cursor.run_prepared, sql, values) > 0
 
-    def apply_soon(self, loop: "AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
-        work = loop.run_in_executor(self._threads, self.apply, change)
-        work.add_done_callback(lambda _: on_outcome(work.exception() or work.result()))
+    def apply_all(self, changes: list[Change]) -> list[bool]:
+        if len(changes) == 1:
+            return [self.apply(changes[0])]
+        outcomes: list[bool] = []
+        for start in range(0, len(changes), _MOST_CHANGES_JOINED):
+            some = changes[start : start + _MOST_CHANGES_JOINED]
+            joined = _join(some)
+            outcomes += [True] * len(some) if joined and self.apply(joined) else self._threads.map(self.apply, some)
+        return outcomes
 
     @contextmanager
     def snapshot(self) -> Iterator[Reader]:
@@ -218,6 +222,16 @@ class PostgresStore(Store):
         ((server_time,),) = self.query("SELECT extract(epoch FROM clock_timestamp())::float8")
         self._clock_checked = time.monotonic()
         self._clock_offset: float = server_time - self._clock_checked
+
+
+def _join(changes: list[Change]) -> Change | None:
+    """One change that does the work of all, unless one of them writes what another reads."""
+    readers = Counter(read[:2] for change in changes for read in change.reads)
+    writes = [write for change in changes for write in change.writes]
+    if any(readers[write[:2]] > 1 for write in writes):
+        return None
+    reads = {read for change in changes for read in change.reads}
+    return Change(list(reads), writes, [entry for change in changes for entry in change.log])
 
 
 @functools.cache

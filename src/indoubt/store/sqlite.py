@@ -5,17 +5,13 @@ import functools
 import sqlite3
 import threading
 import time
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from indoubt.store.base import APPEND, PUT, SCHEMA_VERSION, TABLES, Change, OnOutcome, Reader, Store, StoreError
-from indoubt.store.batching import LoopBatcher, ThreadBatcher
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+from indoubt.store.base import APPEND, PUT, SCHEMA_VERSION, TABLES, Change, Reader, Store, StoreError
+from indoubt.store.batching import ThreadBatcher
 
 _SCHEMA = [
     *TABLES.format(key="TEXT", serial="INTEGER").split(";")[:-1],
@@ -26,8 +22,10 @@ _SCHEMA = [
     ),
     f"INSERT INTO indoubt_schema VALUES ({SCHEMA_VERSION})",
 ]
-_VERSIONS = "SELECT space, key, version FROM ({rows}) CROSS JOIN indoubt_documents ON space = column1 AND key = column2"
-_ROWS_PER_STATEMENT = 64
+# Only those that moved on, because each row that is fetched hands the GIL to every other waiting thread.
+_MOVED = """SELECT column1, column2, coalesce(version, 0) FROM ({rows})
+LEFT JOIN indoubt_documents ON space = column1 AND key = column2 WHERE coalesce(version, 0) != column3"""
+_ROWS_PER_STATEMENT = 192
 _ROWS_PER_CHECKPOINT = 3000
 _CAUSES = {
     "SQLITE_BUSY": "another process has kept it locked for too long",
@@ -70,10 +68,6 @@ class SqliteStore(Store):
     def apply(self, change: Change) -> bool:
         return self._threads.apply(change)
 
-    def apply_soon(self, loop: "AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
-        batcher = self._loops.get(loop) or self._loops.setdefault(loop, LoopBatcher(self._apply_all))
-        batcher.submit(loop, change, on_outcome)
-
     @contextmanager
     def snapshot(self) -> Iterator[Reader]:
         try:
@@ -98,10 +92,9 @@ class SqliteStore(Store):
         self._lock.release()
 
     def _start_batching(self) -> None:
-        self._threads = ThreadBatcher(self._apply_all, self._lock.locked)
-        self._loops: weakref.WeakKeyDictionary[object, LoopBatcher] = weakref.WeakKeyDictionary()
+        self._threads = ThreadBatcher(self.apply_all, self._lock.locked)
 
-    def _apply_all(self, changes: list[Change]) -> list[bool]:
+    def apply_all(self, changes: list[Change]) -> list[bool]:
         with self._lock:
             try:
                 connection = self._connected()
@@ -114,7 +107,7 @@ class SqliteStore(Store):
                         connection.execute("ROLLBACK")
             except sqlite3.Error as error:
                 raise self._explain(error) from error
-            self._rows_since_checkpoint += len(changes) + 2
+            self._rows_since_checkpoint += len(changes) + len(changes[0].writes) + 1
             if self._rows_since_checkpoint > _ROWS_PER_CHECKPOINT and self._checkpointing.acquire(blocking=False):
                 self._rows_since_checkpoint = 0
                 _thread.start_new_thread(self._checkpoint, ())
@@ -143,7 +136,7 @@ class SqliteStore(Store):
         if not create and not self._path.exists():
             raise StoreError(f"{self.name}: no such file")
         connection = sqlite3.connect(
-            self._path, self._timeout, isolation_level=None, check_same_thread=False, cached_statements=256
+            self._path, self._timeout, isolation_level=None, check_same_thread=False, cached_statements=512
         )
         try:
             if not self._has_schema(connection) and not create:
@@ -192,16 +185,16 @@ def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
     places: list[object] = []
     for change in changes:
         for read in change.reads:
-            places += read[:2]
+            places += read
     versions = {}
-    for space, key, version in _run_rows(connection, _VERSIONS, places, 2):
+    for space, key, version in _run_rows(connection, _MOVED, places, 3):
         versions[space, key] = version
     writes: list[object] = []
     log: list[object] = []
     outcomes = []
     for change in changes:
         for space, key, seen in change.reads:
-            if versions.get((space, key), 0) != seen:
+            if versions.get((space, key), seen) != seen:
                 outcomes.append(False)
                 break
         else:

@@ -6,10 +6,12 @@ new, that record is the one we just wrote), so most transactions cost no read at
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from indoubt.store.base import Change, ConnectionLostError, Store, StoreError
+from indoubt.store.batching import LoopBatcher
 
 if TYPE_CHECKING:
     from asyncio import Future
@@ -92,6 +94,7 @@ class Transactor:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._beliefs: _Seen = {}
+        self._batchers: WeakKeyDictionary[object, LoopBatcher] = WeakKeyDictionary()
 
     def run(self, decide: Callable[[Transaction], Reply], *, hopeful: bool = False) -> Reply:
         """`decide` may run several times, and must give the same end if its change was applied already.
@@ -133,7 +136,9 @@ class Transactor:
                 future.set_exception(outcome)
 
         if transaction.written or transaction.entries:
-            self.store.apply_soon(future.get_loop(), transaction.as_change(), on_outcome)
+            loop = future.get_loop()
+            batcher = self._batchers.get(loop) or self._batchers.setdefault(loop, LoopBatcher(self.store.apply_all))
+            batcher.submit(loop, transaction.as_change(), on_outcome)
         else:
             on_outcome(False)
         return future

@@ -74,7 +74,7 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
     names = list(dict.fromkeys(expected)) or known
     unexpected = sorted(set(known) - set(names))
     jobs = judge_jobs(book, {job: dossiers.get(job) or Dossier() for job in names}, config, now)
-    silent = [judgement for judgement in jobs if judgement.state == "NO_RECEIPT"]
+    silent = [judgement for judgement in jobs if judgement.state in ("NO_RECEIPT", "STALE")]
     for judgement in silent if reading.absence else ():
         judgement.notes.append(str(reading.absence))
     for judgement in silent if len(silent) * len(unexpected) < _MOST_NAMES_COMPARED else ():

@@ -13,6 +13,7 @@ from indoubt.ledger.backend import default_database
 from indoubt.ledger.tables import check_name
 from indoubt.watch.connect import is_plain
 from indoubt.watch.plans import Duration, Terms, WrittenTerms, read_terms
+from indoubt.watch.receipts import job_name
 from indoubt.watch.sources import Source, is_url
 
 CONFIG_NAME = "watch.toml"
@@ -89,8 +90,8 @@ def _convert(table: dict[str, Any], folder: Path) -> Config:
     )
     if document.doubt_limit is not None:
         config.doubt_limit = _duration("doubt_limit", document.doubt_limit)
-    for name, written in document.jobs.items():
-        place = f"jobs.{name}"
+    for spelled, written in document.jobs.items():
+        name, place = job_name(spelled), f"jobs.{spelled}"
         try:
             check_name("job", name)
         except ValueError as error:

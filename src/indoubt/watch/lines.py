@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from indoubt.history.times import LATEST_TIME, parse_time
-from indoubt.watch.receipts import MAX_RECEIPT_BYTES, Receipt, Time, field_named, make_receipt
+from indoubt.watch.receipts import MAX_RECEIPT_BYTES, Receipt, Time, field_named, job_name, make_receipt
 
 MAX_PROBLEMS_LISTED = 100
 
@@ -45,7 +45,10 @@ class LineReader:
             last_line = block.rfind(b"\n", 0, -1) + 1
             is_too_long = len(block) - last_line > MAX_RECEIPT_BYTES
             whole = block[:last_line] if is_too_long else block
-            yield self._decode_quickly(whole) or list(self._decode_each(whole))
+            receipts = self._decode_quickly(whole) or list(self._decode_each(whole))
+            for receipt in () if whole.isascii() and b"\\" not in whole else receipts:
+                receipt.job = job_name(receipt.job)
+            yield receipts
             self._line += len(whole) - len(whole.replace(b"\n", b""))  # count() takes five times as long
             if is_too_long:
                 self._complain(self._line, f"longer than the limit of {MAX_RECEIPT_BYTES // 1024} KiB")

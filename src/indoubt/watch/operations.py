@@ -42,7 +42,8 @@ class Record(Operation[None]):
             if (head := heads.get(job)) is None:
                 head = heads[job] = self.sealer.open(job, transaction.get(HEADS, job))
                 tracks[job] = head.track = head.track or Track()
-                timetables |= timetables_of({job: transaction.get(PLANS, job) or Plan()})
+                if plan := transaction.get(PLANS, job):
+                    timetables |= timetables_of({job: plan})
             if _is_resent(receipt, tracks[job].last):
                 continue
             sealed = self.sealer.extend(head, receipt, transaction.now)

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import unicodedata
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, get_args
@@ -57,6 +58,11 @@ class Receipt(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     exit_code: int | None = None
     note: str | None = None
     seal: Seal | None = None
+
+
+def job_name(written: str) -> str:
+    """macOS spells an accent as two characters, and most editors as one."""
+    return unicodedata.normalize("NFC", written)
 
 
 def words_of(receipt: Receipt) -> tuple[Any, ...]:
@@ -123,5 +129,6 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "evidence": lambda value: {"key": value} if isinstance(value, str) else value,
     **dict.fromkeys(("at", "next_due", "safe_since"), parse_time),
     **dict.fromkeys(("period", "valid_for"), _read_span),
-    **dict.fromkeys(("job", "generation", "run"), _read_name),
+    **dict.fromkeys(("generation", "run"), _read_name),
+    "job": lambda value: job_name(value) if isinstance(value, str) else _read_name(value),
 }

@@ -10,7 +10,7 @@ MAX_EARLY_SECONDS = 120.0
 
 
 class Timetable:
-    __slots__ = ("_ends", "_terms", "first_due", "has_dues")
+    __slots__ = ("_ends", "_terms", "first_due", "has_dues", "latest", "settled")
 
     def __init__(self, versions: tuple[Version, ...]) -> None:
         """The first version also covers the time before it was recorded."""
@@ -22,8 +22,11 @@ class Timetable:
         self._terms = [version.terms for version in kept] or [Terms()]
         self._ends = [*(version.start for version in kept[1:]), math.inf]
         self.has_dues = any(terms.has_dues for terms in self._terms)
+        self.latest = self._terms[-1]
+        self.settled = max([0, self.latest.since or 0, *self._ends[:-1]])  # from then on, only `latest` matters
         origin = kept[0].start if kept and kept[0].is_new else self._terms[0].since
-        self.first_due = None if origin is None else self.after(origin)
+        first_due = math.inf if origin is None else self.after(origin)
+        self.first_due = first_due if first_due < math.inf else None
 
     def terms_at(self, time: float) -> Terms:
         return self._terms[min(bisect_right(self._ends, time), len(self._terms) - 1)]

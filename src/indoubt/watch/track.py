@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from indoubt.watch.cron import due_after
 from indoubt.watch.receipts import Content, Receipt
 from indoubt.watch.timetable import Timetable
 
@@ -43,7 +44,7 @@ class Track:
     open_runs: tuple[Run, ...] = ()
     due: float | None = None  # the schedule's next
     misses: tuple[Miss, ...] = ()
-    arrivals: tuple[float, ...] = ()
+    arrivals: tuple[float, ...] = ()  # of the runs since the last that was on time
     is_sealed: bool = False
     is_disordered: bool = False
 
@@ -119,7 +120,15 @@ def _end(track: Track, receipt: Receipt) -> Run | None:
 
 
 def _close_due(track: Track, timetable: Timetable, moment: float) -> None:
-    due = track.due or timetable.first_due
+    due, terms = track.due or timetable.first_due, timetable.latest
+    # Nearly every run is on time, under a schedule that has not changed.
+    if due is not None and timetable.settled <= due and timetable.settled <= moment <= due + terms.grace:
+        if terms.every is not None:
+            track.due = moment + terms.every
+            return
+        if terms.cron is not None and due <= moment < (following := due_after(terms.cron, terms.timezone, due)):
+            track.due, track.arrivals = following, ()
+            return
     closed: float | None = None
     if due is not None and moment >= due:
         count, latest = timetable.count(due, moment)
@@ -136,7 +145,7 @@ def _close_due(track: Track, timetable: Timetable, moment: float) -> None:
                 _miss(track, Miss(due, timetable.count(due, latest - 0.5)[1], count - 1))
     following = timetable.after(moment)
     if timetable.terms_at(moment).every is None and following < math.inf:
-        track.arrivals = (*track.arrivals[1 - ARRIVALS_KEPT :], moment)
+        track.arrivals = () if closed is not None else (*track.arrivals[1 - ARRIVALS_KEPT :], moment)
         if closed is None and timetable.is_early_for(following, moment):
             following = timetable.after(following)
         following = max(following, track.due or 0)
