@@ -5,6 +5,7 @@ import json
 import re
 from datetime import datetime
 from itertools import takewhile
+from unittest.mock import patch
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -25,6 +26,12 @@ EXPECTED = ("a", T0, "NO_WORK", 60, T0 + 60, "7")
 
 def line(**changes):
     return json.dumps({name: value for name, value in (CLEAN | changes).items() if value is not ...}).encode()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def nobody_is_writing():
+    with patch("indoubt.watch.lines._PAUSES_FOR_A_WRITER", (0,)):
+        yield
 
 
 def read(data):
@@ -81,6 +88,13 @@ def test_a_bad_line_is_named_and_the_rest_are_read(written, cause, before):
 @pytest.mark.parametrize("name", ["café".encode(), "cafe\u0301".encode(), rb"cafe\u0301"])
 def test_an_accent_is_one_name_however_it_is_spelled(name):
     assert read(line().replace(b'"a"', b'"%s"' % name))[0][0][0] == "café"
+
+
+def test_a_line_that_is_still_being_written_is_not_torn(tmp_path):
+    (path := tmp_path / "r.jsonl").write_bytes(line()[:30])
+    reader = LineReader("file")
+    with path.open("rb") as file, patch("time.sleep", lambda _: path.write_bytes(line() + b"\n")):
+        assert ([len(block) for block in reader.blocks(file)], reader.problems) == ([1], [])
 
 
 def test_a_file_of_junk_is_not_listed_whole():

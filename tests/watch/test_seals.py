@@ -121,7 +121,8 @@ def test_writers_and_audits_at_once_break_no_chain(desk):
     for writer in writers:
         writer.start()
     while any(writer.is_alive() for writer in writers):
-        assert desk.state(T0) != "TAMPERED"
+        audit = desk.audit(T0)
+        assert (audit.jobs[0].state != "TAMPERED", audit.problems) == (True, []), audit
     dossier, receipts = desk.book.history("job", 1000)
     assert (dossier.track.open_runs, [each.seal.seq for each in receipts]) == ((), list(range(1, 121)))
 

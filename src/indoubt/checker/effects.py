@@ -63,6 +63,19 @@ class Effects:
         else:
             yield _violation("UNEXPECTED_EFFECT", write, commit.seq, "was committed, and is not part of the job")
 
+    def residue(self) -> object:
+        """All of the past that a later event's judgement can depend on."""
+        duties = [
+            (duty.done_by and _name(duty.done_by), duty.confirmed, bool(duty.attempts_in_doubt))
+            for duty in self.job.duties
+        ]
+        has_budget = any(terms.max_attempts for terms in self._terms.effects.values())
+        attempts = sorted((effect, sorted(fields), count) for (effect, fields), count in self._attempts.items())
+        settling = [_name(write) for write in self._awaiting_settle.values()]
+        lasting = [any(seq not in self._awaiting_settle for seq in duty.attempts_in_doubt) for duty in self.job.duties]
+        commits = sorted((commit, _name(write)) for commit, write in self.committed.items())
+        return duties, attempts if has_budget else None, settling, lasting, commits
+
     def job_of(self, write: Outbound) -> str | None:
         return next((duty.expected.job for duty in self.job.duties_served_by(write)), write.identity.get("job"))
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import get_args
 
@@ -60,6 +60,16 @@ def grade(history: History) -> Grade:
         result.half_done = 0 < done < len(run.effects.job.duties)
         result.stuck = not run.worker_met_fault and all(fault.kind not in _LASTING for fault in history.schedule.faults)
     return result
+
+
+def residue(history: History) -> object:
+    """For a history that stops between two workers, and has no workflow rules. Where two have equal residues, the
+    same continuation breaks the same rules in both, apart from rules that read the clock.
+    """
+    run = _Run(history)
+    for event in history.events:
+        deque(run.step(event), maxlen=0)
+    return run.residue()
 
 
 class _Run:
@@ -143,6 +153,11 @@ class _Run:
                 self.doubts.append(event.problem)
             case RunEnd():
                 yield from self._end(event)
+
+    def residue(self) -> object:
+        claims = sorted((job or "", claim.status, claim.degraded) for job, claim in self._job_claims.items())
+        undeclared = sorted(self._undeclared_payloads.items())
+        return self.effects.residue(), claims, undeclared, self._model_gave_up, self._was_blocked, self.misled
 
     def finished(self) -> bool:
         return all(claim is not None and self._is_success(claim) for claim in self._final_claims())

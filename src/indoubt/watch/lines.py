@@ -1,6 +1,7 @@
 """Receipts from JSON Lines. A block decodes in one call; only one that fails is read line by line."""
 
 import codecs
+import time
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, BinaryIO
@@ -15,6 +16,7 @@ MAX_PROBLEMS_LISTED = 100
 
 _BLOCK_BYTES = MAX_RECEIPT_BYTES  # so a line that is too long always runs past a block's end
 _MOST_OWN_FIELDS = 50
+_PAUSES_FOR_A_WRITER = (0.001, 0.01, 0.1)
 _Moment = Time | Annotated[datetime, Meta(tz=True)]
 _decode_any = msgspec.json.Decoder().decode_lines
 
@@ -42,6 +44,10 @@ class LineReader:
         block = file.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
         while block:
             block += file.readline(MAX_RECEIPT_BYTES)
+            for pause in _PAUSES_FOR_A_WRITER:  # a line that is being appended can be seen in part
+                if not block.endswith(b"\n") and _may_grow(block.rpartition(b"\n")[2]):
+                    time.sleep(pause)
+                    block += file.readline(MAX_RECEIPT_BYTES)
             last_line = block.rfind(b"\n", 0, -1) + 1
             is_too_long = len(block) - last_line > MAX_RECEIPT_BYTES
             whole = block[:last_line] if is_too_long else block
@@ -102,6 +108,14 @@ class LineReader:
         self._bad_lines += 1
         if self._bad_lines <= MAX_PROBLEMS_LISTED:
             self._problems.append(f"{self._name}, line {number}: {cause}")
+
+
+def _may_grow(tail: bytes) -> bool:
+    try:
+        _decode_any(tail)
+    except (ValueError, RecursionError):
+        return tail.startswith(b"{") and len(tail) < MAX_RECEIPT_BYTES
+    return False
 
 
 def _seconds(moment: float | datetime | None) -> float | None:
