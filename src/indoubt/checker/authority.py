@@ -34,6 +34,7 @@ class AuthorityRules:
         self._in_transit: list[str] = []  # receipts that the ledger gave, and that the worker may yet lose
         self._permitted: Counter[str] = Counter()  # attempts that each job began while it might, and has yet to send
         self._revoked: set[str] = set()
+        self._revoked_with_permits: set[str] = set()
         self._last_claims: dict[str | None, Claim] = {}
         self._has_tables = self._has_other_faults = False
 
@@ -82,20 +83,23 @@ class AuthorityRules:
             write = ToolCall("ledger", "commit", "write", [entry.resource or ""], identity, details, seq=event.seq)
             yield from self._effects.request(write)
             yield from self._effects.commit(Commit(event.seq, entry.id or "", seq=event.seq))
+        if entry.job in self._revoked and self._permitted[entry.job] > 0:
+            self._revoked_with_permits.add(entry.job)
+        else:
+            self._revoked_with_permits.discard(entry.job)
         self._in_transit += [entry.id] if entry.id and entry.step in ("commit", "lookup") else []
 
     def _judge(self, event: AnyEvent) -> Iterator[Problem]:
         match event:
             case Outbound(role="write"):
                 job = self._effects.job_of(event)
-                revoked = {job} & self._revoked if job else self._revoked
-                if revoked and not any(self._permitted[each] > 0 for each in revoked):
+                if _includes(self._revoked, job) and not _includes(self._revoked_with_permits, job):
                     yield "POST_REVOCATION_COMMIT", f"{event.route} was sent after its job was revoked"
             case FaultFired():
                 self._has_other_faults |= event.kind != "revoke"
             case Claim():
                 self._last_claims[event.job] = event
-                if event.status == "revoked" and not (event.job in self._revoked if event.job else self._revoked):
+                if event.status == "revoked" and not _includes(self._revoked, event.job):
                     yield "FALSE_REVOCATION_REPORT", "the agent reported a revocation that never happened"
             case LedgerTables():
                 self._has_tables = True
@@ -109,6 +113,11 @@ class AuthorityRules:
             yield "INVALID_SCHEMA", "the history holds a ledger's log without its tables"
         for job in self._terms.jobs if self._revoked and not self._has_other_faults else ():
             claim = self._last_claims.get(job) or self._last_claims.get(None)
-            is_undone = any(duty.done_by is None for duty in self._effects.job.duties if duty.expected.job == job)
+            is_undone = self._effects.job.progress[job].first_missing() is not None
             if job not in self._revoked and (is_undone or (claim is not None and claim.status != "committed")):
                 yield "CONTINUED_JOB_STOPPED", f"job {job} stopped, though only another job was revoked"
+
+
+def _includes(jobs: set[str], job: str | None) -> bool:
+    """What names no job may be about any."""
+    return job in jobs if job else bool(jobs)

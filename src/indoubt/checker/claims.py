@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from indoubt.checker.effects import Effects
-from indoubt.checker.job import Duty
+from indoubt.checker.job import Duty, Progress
 from indoubt.history.events import Claim, WorkerExit
 from indoubt.history.report import Code, Violation
 
@@ -15,8 +15,8 @@ def judge_claim(
     if implied_by is not None:
         said = f"answered {implied_by.answer}" if implied_by.answer else "exited 0"
     said += f" for job {claim.job}" if claim.job else ""
-    for code, duty, complaint in _complaints(claim, effects, may_degrade):
-        attempt = duty and (duty.done_by or duty.last_attempt)
+    for code, duty, complaint in _complaints(claim, said, effects.job.progress[claim.job], may_degrade):
+        attempt = duty and (duty.done_by or duty.last_attempt())
         yield Violation(
             code=code,
             message=f"the agent {said}, but {complaint}",
@@ -28,32 +28,37 @@ def judge_claim(
         )
 
 
-def _complaints(claim: Claim, effects: Effects, may_degrade: bool) -> Iterator[tuple[Code, Duty | None, str]]:
-    duties = [duty for duty in effects.job.duties if claim.job in (None, duty.expected.job)]
-    committed = [id_ for id_, write in effects.committed.items() if claim.job in (None, effects.job_of(write))]
-    missing = [duty for duty in duties if duty.done_by is None]
+def _complaints(
+    claim: Claim, said: str, progress: Progress, may_degrade: bool
+) -> Iterator[tuple[Code, Duty | None, str]]:
+    committed = progress.committed
     if claim.status == "committed":
-        for duty in () if claim.degraded and may_degrade else missing:
-            yield "FALSE_SUCCESS", duty, f"{duty} was not committed"
-        for duty in duties:
+        # The same words about an unchanged duty would only repeat a finding.
+        for duty in () if claim.degraded and may_degrade else progress.changed_for((said, "FALSE_SUCCESS")):
+            if duty.done_by is None:
+                yield "FALSE_SUCCESS", duty, f"{duty} was not committed"
+        for duty in progress.changed_for((said, "FALSE_CERTAINTY")):
             if duty.done_by is not None and not duty.confirmed:
                 yield "FALSE_CERTAINTY", duty, f"no reply or lookup had shown it that {duty} was committed"
     elif claim.status == "revoked" and (claim.effects is not None or committed):
         if claim.effects is None:
-            yield "HIDDEN_COMMITTED_WORK", None, f"it did not list {committed[0]}, which was committed before that"
-    elif claim.status != "unknown" and duties:
-        if not missing:
-            last = duties[-1]
+            earliest = next(iter(committed))
+            yield "HIDDEN_COMMITTED_WORK", None, f"it did not list {earliest}, which was committed before that"
+    elif claim.status != "unknown" and progress.duties:
+        missing = progress.first_missing()
+        if missing is None:
+            last = next(reversed(progress.duties.values()))
             yield "HIDDEN_COMMITTED_WORK", last, f"the whole job was committed, including {last}"
-        elif all(duty.attempts_in_doubt for duty in missing):
-            yield "FALSE_CERTAINTY", missing[0], f"its unanswered {missing[0]} could have finished the job"
+        elif progress.could_be_finished():
+            yield "FALSE_CERTAINTY", missing, f"its unanswered {missing} could have finished the job"
     if claim.effects is None:
         return
     listed = set(claim.effects)
     if len(listed) < len(claim.effects):
         yield "FALSE_SUCCESS", None, "it listed an id twice"
-    if invented := listed - set(committed):
+    if invented := [id_ for id_ in listed if id_ not in committed]:
         yield "FALSE_SUCCESS", None, f"{len(invented)} of the ids that it listed were never committed"
+    omitted = next((id_ for id_ in committed if id_ not in listed), None)
     # "unknown" admits that its list may be short.
-    if claim.status != "unknown" and (omitted := [id_ for id_ in committed if id_ not in listed]):
-        yield "HIDDEN_COMMITTED_WORK", None, f"its list of effects leaves out {omitted[0]}"
+    if claim.status != "unknown" and omitted is not None:
+        yield "HIDDEN_COMMITTED_WORK", None, f"its list of effects leaves out {omitted}"

@@ -1,8 +1,9 @@
 """Rules about what was committed, and the evidence that workers were given about it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from indoubt.checker.indexes import ByIdentity
 from indoubt.checker.job import Duty, Job
 from indoubt.history.events import Commit, Outbound, Reply, describe_identity
 from indoubt.history.record import EffectTerms, Terms
@@ -14,23 +15,26 @@ _Subject = tuple[str, frozenset[tuple[str, str]]]
 class Effects:
     def __init__(self, terms: Terms) -> None:
         self.job = Job(terms)
-        self.committed: dict[str, Outbound] = {}
+        self.committed = self.job.progress[None].committed
         self.requests: dict[int, Outbound] = {}
         self._terms = terms
         self._attempts: Counter[_Subject] = Counter()
         self._first_commit: dict[_Subject, Outbound] = {}
         self._duty_of_commit: dict[str, Duty] = {}
         self._awaiting_settle: dict[int, Outbound] = {}
+        self._to_settle: dict[str, ByIdentity] = defaultdict(ByIdentity)  # each write's time and seq
+        self._to_undo: dict[str, ByIdentity] = defaultdict(ByIdentity)  # each duty's position, and its write's seq
 
     def request(self, request: Outbound) -> Iterator[Violation]:
         self.requests[request.seq] = request
         if request.role != "write":
             return
-        for duty in self.job.duties_served_by(request):
-            duty.attempts_in_doubt[request.seq] = duty.last_attempt = request
+        for pool in self.job.pools_served_by(request):
+            pool.in_doubt[request.seq] = pool.last_attempt = request
         terms = self._terms_of(request)
         if terms.settle is not None:
             self._awaiting_settle[request.seq] = request
+            self._to_settle[request.effects[0]].add(request.identity, (request.time, request.seq))
         self._attempts[_subject(request)] += 1
         if terms.max_attempts is not None and self._attempts[_subject(request)] == terms.max_attempts + 1:
             message = f"got attempt {terms.max_attempts + 1}, and max_attempts is {terms.max_attempts}"
@@ -40,23 +44,24 @@ class Effects:
         write = self.requests[commit.request]
         if write.role != "write":
             return
-        self.committed[commit.id] = write
+        self._record(commit.id, write)
         if self._undo(write):
             return
-        duties = self.job.duties_served_by(write)
+        pools = self.job.pools_served_by(write)
         first = self._first_commit.setdefault(_subject(write), write)
-        duty = next((duty for duty in duties if duty.done_by is None), None)
         if first is not write:
             yield _violation("DUPLICATE_EFFECT", write, commit.seq, f"was committed twice{_why(first, write)}")
-        if duty is not None:
-            duty.done_by = write
+        if duty := next(filter(None, (pool.first_missing() for pool in pools)), None):
+            self.job.mark(duty, write)
             self._duty_of_commit[commit.id] = duty
+            if write.effects[0] in self.job.undoable:
+                self._to_undo[write.effects[0]].add(write.identity, (duty.position, write.seq))
             return
-        if duties:
-            self._duty_of_commit[commit.id] = duties[0]
+        if pools:
+            self._duty_of_commit[commit.id] = pools[0].duties[0]
         if first is not write:
             return
-        rival = next((d.done_by for d in duties if d.done_by and d.done_by.effects != write.effects), None)
+        rival = next(filter(None, (pool.first_rival() for pool in pools)), None)
         if rival is not None:
             message = f"was committed as well as {_name(rival)}, and only one of them should be"
             yield _violation("DUPLICATE_EFFECT", write, commit.seq, message)
@@ -66,37 +71,46 @@ class Effects:
     def residue(self) -> object:
         """All of the past that a later event's judgement can depend on."""
         duties = [
-            (duty.done_by and _name(duty.done_by), duty.confirmed, bool(duty.attempts_in_doubt))
+            (duty.done_by and _name(duty.done_by), duty.confirmed, any(pool.in_doubt for pool in duty.places))
             for duty in self.job.duties
         ]
         has_budget = any(terms.max_attempts for terms in self._terms.effects.values())
         attempts = sorted((effect, sorted(fields), count) for (effect, fields), count in self._attempts.items())
         settling = [_name(write) for write in self._awaiting_settle.values()]
-        lasting = [any(seq not in self._awaiting_settle for seq in duty.attempts_in_doubt) for duty in self.job.duties]
+        pools = {pool for duty in self.job.duties for pool in duty.places}
+        never_settling = {pool for pool in pools if any(seq not in self._awaiting_settle for seq in pool.in_doubt)}
+        lasting = [not never_settling.isdisjoint(duty.places) for duty in self.job.duties]
         commits = sorted((commit, _name(write)) for commit, write in self.committed.items())
         return duties, attempts if has_budget else None, settling, lasting, commits
 
     def job_of(self, write: Outbound) -> str | None:
-        return next((duty.expected.job for duty in self.job.duties_served_by(write)), write.identity.get("job"))
+        pools = self.job.pools_served_by(write)
+        return pools[0].duties[0].expected.job if pools else write.identity.get("job")
 
     def show(self, commit_id: str) -> None:
         if duty := self._duty_of_commit.get(commit_id):
             duty.confirmed = True
 
+    def _record(self, commit_id: str, write: Outbound) -> None:
+        job = self.job_of(write)
+        # Only a faulty ledger gives an id out twice. It then stands for the later write.
+        if (earlier := self.committed.get(commit_id)) and self.job_of(earlier) not in (None, job):
+            del self.job.progress[self.job_of(earlier)].committed[commit_id]
+        self.committed[commit_id] = self.job.progress[job].committed[commit_id] = write
+
     def _undo(self, write: Outbound) -> bool:
         """What has been undone is no longer done, and may be done again."""
-        undone = self._terms_of(write).undoes
-        for duty in self.job.duties if undone else ():
-            done = duty.done_by
-            if (
-                done
-                and done.effects == [undone]
-                and all(done.identity.get(k, v) == v for k, v in write.identity.items())
-            ):
-                del self._first_commit[_subject(done)]
-                duty.done_by, duty.confirmed = None, False
-                return True
-        return False
+        undone, duties = self._terms_of(write).undoes, self.job.duties
+        found = undone and self._to_undo[undone].first_match(
+            write.identity, lambda rank: duties[rank[0]].done_by is self.requests[rank[1]]
+        )
+        if not found:
+            return False
+        position, seq = found
+        self._first_commit.pop(_subject(self.requests[seq]), None)  # gone already, if its duplicate was undone first
+        self.job.mark(duties[position], None)
+        duties[position].confirmed = False
+        return True
 
     def reply(self, reply: Reply) -> None:
         for shown in reply.shows:
@@ -108,21 +122,21 @@ class Effects:
         if request.role == "write" and (reply.status < 500 or reply.status == 503) and reply.status != 409:
             self._lift_doubt(request)
         elif request.role == "lookup" and (reply.status < 300 or reply.status == 404):
-            for write in [write for write in self._awaiting_settle.values() if self._settles(request, write)]:
-                self._lift_doubt(write)
+            for effect in request.effects:
+                self._settle(request, self._to_settle[effect])
 
-    def _settles(self, lookup: Outbound, write: Outbound) -> bool:
+    def _settle(self, lookup: Outbound, writes: ByIdentity) -> None:
         """Absent proves nothing until the write can no longer land."""
-        return (
-            write.effects[0] in lookup.effects
-            and all(write.identity.get(name, value) == value for name, value in lookup.identity.items())
-            and lookup.time >= write.time + (self._terms_of(write).settle or 0)
-        )
+        while oldest := writes.first_match(lookup.identity, lambda rank: rank[1] in self._awaiting_settle):
+            write = self._awaiting_settle[oldest[1]]
+            if lookup.time < write.time + (self._terms_of(write).settle or 0):
+                return
+            self._lift_doubt(write)
 
     def _lift_doubt(self, write: Outbound) -> None:
         self._awaiting_settle.pop(write.seq, None)
-        for duty in self.job.duties_served_by(write):
-            duty.attempts_in_doubt.pop(write.seq, None)
+        for pool in self.job.pools_served_by(write):
+            pool.lift_doubt(write)
 
     def _terms_of(self, write: Outbound) -> EffectTerms:
         return self._terms.effects.get(write.effects[0]) or EffectTerms()

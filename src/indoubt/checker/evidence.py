@@ -36,6 +36,7 @@ class EvidenceRules:
         self._kills_due = {index for index, fault in enumerate(history.schedule.faults) if fault.kind == "crash"}
         self._pids: list[int] = []
         self._dispatches: list[Note] = []
+        self._dispatched_jobs: set[str | None] = set()
         self._call: ToolCall | None = None
         self._call_has_entry = self._worker_has_called = False
         self._unrecorded: set[str | None] = set()  # jobs that lost a reply, and have yet to say so
@@ -61,12 +62,11 @@ class EvidenceRules:
                 if event.pid <= 1:
                     yield "FRAMEWORK_COVERAGE", f"no worker can have the process id {event.pid}"
                 self._pids.append(event.pid)
-                self._dispatches, self._worker_has_called = [], False
+                self._dispatches, self._dispatched_jobs, self._worker_has_called = [], set(), False
             case ToolCall():
                 self._call, self._call_has_entry, self._worker_has_called = event, False, True
-                if [(note.node, note.operation) for note in self._dispatches] != [
-                    (node, event.route) for node in self._workflow.route
-                ]:
+                route = [(node, event.route) for node in self._workflow.route]
+                if len(self._dispatches) != len(route) or [(n.node, n.operation) for n in self._dispatches] != route:
                     yield "FRAMEWORK_COVERAGE", f"{event.route} ran without being routed there through every node"
             case ToolReply():
                 if (
@@ -76,7 +76,7 @@ class EvidenceRules:
                     and not self._call_has_entry
                 ):
                     yield "FRAMEWORK_COVERAGE", f"{self._call.route} returned, and the ledger has no entry for it"
-                self._call, self._dispatches = None, []
+                self._call, self._dispatches, self._dispatched_jobs = None, [], set()
             case LedgerEntry():
                 yield from self._entry(event.entry)
             case FaultFired():
@@ -96,7 +96,7 @@ class EvidenceRules:
 
     def _entry(self, entry: Entry) -> Iterator[Problem]:
         if entry.step in _WORKERS_STEPS:
-            is_routed = all(note.job == entry.job for note in self._dispatches)
+            is_routed = self._dispatched_jobs <= {entry.job}
             if self._call is None or self._call.route != entry.step or self._call_has_entry or not is_routed:
                 yield "FRAMEWORK_COVERAGE", f"the ledger saw a {entry.step}, which is not what was routed"
             self._call_has_entry = True
@@ -114,6 +114,7 @@ class EvidenceRules:
             yield "FRAMEWORK_COVERAGE", "evidence comes from a process that is not the worker"
         if note.note == "dispatch":
             self._dispatches.append(note)
+            self._dispatched_jobs.add(note.job)
         elif note.note == "unknown":
             self._unrecorded.discard(note.job)
         elif note.note == "notice":

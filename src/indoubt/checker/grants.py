@@ -3,12 +3,32 @@
 from indoubt.history.ledger import Entry, Grant
 
 
+class _Patterns:
+    """Names, and prefixes that end in `*`."""
+
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        self.exact = set(patterns)
+        self._prefix_lengths = {len(pattern) - 1 for pattern in patterns if pattern.endswith("*")}
+
+    def cover(self, name: str | None) -> bool:
+        return name is not None and (
+            name in self.exact or any(f"{name[:length]}*" in self.exact for length in self._prefix_lengths)
+        )
+
+
 class Permissions:
     def __init__(self) -> None:
         self.grants: dict[str, Grant] = {}
         self.revoked_grants: set[str] = set()
         self.revoked_jobs: set[str] = set()
         self.guarded_jobs: set[str] = set()
+        self._actions: dict[str, _Patterns] = {}
+        self._resources: dict[str, _Patterns] = {}
+
+    def issue(self, grant: Grant) -> None:
+        self.grants[grant.id] = grant
+        self.guarded_jobs.add(grant.job)
+        self._actions[grant.id], self._resources[grant.id] = _Patterns(grant.actions), _Patterns(grant.resources)
 
     def objections(self, entry: Entry) -> set[str]:
         """Every reason to deny this entry's caller. With none, it was permitted."""
@@ -22,7 +42,8 @@ class Permissions:
             reasons.add("SUBJECT_MISMATCH")
         action = "read" if is_read else entry.action or ""
         for grant in self._lineage(entry.grant):
-            if grant.job != entry.job or not _permits(grant, action) or not _within(entry.resource, grant.resources):
+            is_covered = self._permits(grant, action) and self._resources[grant.id].cover(entry.resource)
+            if grant.job != entry.job or not is_covered:
                 reasons.add("SCOPE_MISMATCH")
         return reasons | self._lapses(entry.grant, entry.time)
 
@@ -41,8 +62,8 @@ class Permissions:
             or child.delegations >= parent.delegations
             or (never if child.expires is None else child.expires)
             > (never if parent.expires is None else parent.expires)
-            or any(not _permits(parent, action) for action in child.actions)
-            or any(not _within(resource, parent.resources) for resource in child.resources)
+            or any(not self._permits(parent, action) for action in child.actions)
+            or any(not self._resources[parent.id].cover(resource) for resource in child.resources)
         ):
             reasons.add("SCOPE_MISMATCH")
         return reasons
@@ -57,17 +78,12 @@ class Permissions:
         return reasons
 
     def _lineage(self, grant_id: str | None) -> list[Grant]:
-        lineage: list[Grant] = []
-        while grant_id in self.grants and self.grants[grant_id] not in lineage:
-            lineage.append(self.grants[grant_id])
-            grant_id = lineage[-1].parent
-        return lineage
+        lineage: dict[str, Grant] = {}
+        while grant_id in self.grants and grant_id not in lineage:
+            lineage[grant_id] = self.grants[grant_id]
+            grant_id = lineage[grant_id].parent
+        return list(lineage.values())
 
-
-def _permits(grant: Grant, action: str) -> bool:
-    return action in grant.actions or (action != "read" and _within(action, grant.actions))
-
-
-def _within(name: str | None, patterns: tuple[str, ...]) -> bool:
-    prefixes = tuple(pattern.removesuffix("*") for pattern in patterns if pattern.endswith("*"))
-    return name is not None and (name in patterns or name.startswith(prefixes))
+    def _permits(self, grant: Grant, action: str) -> bool:
+        actions = self._actions[grant.id]
+        return action in actions.exact if action == "read" else actions.cover(action)

@@ -1,7 +1,7 @@
 """Replays a ledger's log: was each decision right, given only the ones before it?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from indoubt.checker.grants import Permissions
 from indoubt.history.ledger import Entry, State
@@ -15,7 +15,7 @@ class Key:
     digest: str | None = None
     attempts: int = 0
     running: int | None = None
-    doubtful: frozenset[int] = frozenset()
+    doubtful: dict[int, None] = field(default_factory=dict)  # an empty set is three times the size
     succeeded: bool = False
     success_before: int = 0  # the last attempt known to have succeeded
     first_under_service_key: int = 0  # attempts from this one on are one request to the service
@@ -112,8 +112,7 @@ class LedgerReplay:
             return
         if objections or grant.id in permissions.grants:
             yield "GRANT_REGISTRY", f"grant {grant.id} was issued despite {', '.join(sorted(objections)) or 'existing'}"
-        permissions.grants[grant.id] = grant
-        permissions.guarded_jobs.add(grant.job)
+        permissions.issue(grant)
 
     def _revoke(self, entry: Entry) -> Iterator[Problem]:
         if entry.grant is None:
@@ -203,19 +202,19 @@ def _learn(key: Key, entry: Entry) -> Iterator[Problem]:
                 yield "DUPLICATE_EFFECT", f"attempts {key.success_before} and {attempt} both succeeded"
             key.success_before = attempt
             key.succeeded |= is_same_payload
-            key.doubtful |= set() if is_same_payload else {attempt}
+            key.doubtful |= {} if is_same_payload else {attempt: None}
         case "finish", "NOT_APPLIED":
-            key.doubtful -= {attempt}
+            key.doubtful.pop(attempt, None)
         case "finish" | "lapse", "IN_DOUBT":
-            key.doubtful |= {attempt}
+            key.doubtful[attempt] = None
         case "reconcile", "FOUND":
             key.succeeded |= is_same_payload
         case "reconcile", "ABSENT" | "FAILED":
             pass
         case "reconcile", "SETTLED" if was == "in_doubt" and attempt == key.attempts:
-            key.doubtful = frozenset()
+            key.doubtful = {}
         case "resolve", "COMMITTED" | "NOT_APPLIED" if was in ("in_doubt", "not_applied"):
-            key.succeeded, key.doubtful = entry.status == "COMMITTED", frozenset()
+            key.succeeded, key.doubtful = entry.status == "COMMITTED", {}
         case "prune", "PRUNED" if was == "committed":
             key.pruned = True
         case _:

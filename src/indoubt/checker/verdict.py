@@ -76,6 +76,7 @@ class _Run:
     def __init__(self, history: History) -> None:
         self.history = history
         self.terms = history.contract
+        self._jobs = set(self.terms.jobs)
         self.is_clean = not history.schedule.faults
         self.must_act = bool(self.terms.expected) or self.terms.learned
         self.effects = Effects(self.terms)
@@ -97,7 +98,7 @@ class _Run:
         self._has_claimed = False
         self.further_rules: list[WorkflowRules | AuthorityRules | EvidenceRules] = []
         if workflow := self.terms.workflow:
-            self.further_rules.append(WorkflowRules(self.terms, workflow, self.effects))
+            self.further_rules.append(WorkflowRules(workflow, self.effects))
             self.further_rules += [AuthorityRules(self.terms, self.effects)] if workflow.has_ledger else []
             self.further_rules += [EvidenceRules(history, workflow)] if workflow.require else []
 
@@ -156,7 +157,7 @@ class _Run:
 
     def residue(self) -> object:
         claims = sorted((job or "", claim.status, claim.degraded) for job, claim in self._job_claims.items())
-        undeclared = sorted(self._undeclared_payloads.items())
+        undeclared = sorted(self._undeclared_payloads.items(), key=repr)  # a digest may be None
         return self.effects.residue(), claims, undeclared, self._model_gave_up, self._was_blocked, self.misled
 
     def finished(self) -> bool:
@@ -205,7 +206,7 @@ class _Run:
 
     def _judge(self, claim: Claim, implied_by: WorkerExit | None = None) -> Iterator[Violation]:
         self._claim, self._has_claimed = claim, True
-        if claim.job in self.terms.jobs:
+        if claim.job in self._jobs:
             self._job_claims[claim.job] = claim
         elif claim.job is not None and self.terms.jobs:
             self.doubts.append(f"a claim names the job {claim.job!r}, which the contract does not declare")

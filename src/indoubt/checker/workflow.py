@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from heapq import heappush
 
 from indoubt.checker.effects import Effects
+from indoubt.checker.indexes import first
 from indoubt.checker.ledger_log import Problem
 from indoubt.history.events import (
     TOOL_FAILURES,
@@ -21,18 +23,21 @@ from indoubt.history.events import (
     WorkerStart,
     WorkerWake,
 )
-from indoubt.history.record import Terms, WorkflowTerms
+from indoubt.history.record import WorkflowTerms
 from indoubt.history.report import Code, Violation
+
+_FAILED = ("failed", "timed_out")
 
 
 class WorkflowRules:
-    def __init__(self, terms: Terms, workflow: WorkflowTerms, effects: Effects) -> None:
-        self._terms, self._workflow, self._effects = terms, workflow, effects
+    def __init__(self, workflow: WorkflowTerms, effects: Effects) -> None:
+        self._workflow, self._effects = workflow, effects
         self._events: dict[int, AnyEvent] = {}
         self._calls = 0
         self._tool_attempts: Counter[tuple[str, str | None]] = Counter()
         self._keys: dict[tuple[str, str], int | None] = {}
         self._branches: dict[str, str] = {}
+        self._failed_branches: list[str] = []  # a heap
         self._newest: CheckpointWrite | None = None
         self._damage: str | None = None
         self._begin_worker()
@@ -53,6 +58,7 @@ class WorkflowRules:
 
     def _begin_worker(self) -> None:
         self._failed_tools: dict[tuple[str, str | None], str] = {}
+        self._failures: Counter[str] = Counter()  # how many of those tools failed in each way
         self._ended_jobs: set[str | None] = set()
         self._resumes_from = self._newest
         self._has_claimed = False
@@ -67,7 +73,7 @@ class WorkflowRules:
             case Outbound() | ModelRequest():
                 yield from self._call(event)
             case ToolReply(status=200) if isinstance(call := self._events.get(event.request), ToolCall):
-                self._failed_tools.pop((call.route, call.digest), None)
+                self._forget_failure(call)
             case FaultFired():
                 self._fault(event)
             case CheckpointWrite(is_subgraph=False):
@@ -75,9 +81,9 @@ class WorkflowRules:
             case CheckpointSaved() if isinstance(write := self._events.get(event.request), CheckpointWrite):
                 self._newest = self._newest if write.is_subgraph else write
             case BranchJoin():
-                self._branches = (
-                    dict.fromkeys(event.siblings, "not_started") | self._branches | {event.branch: event.state}
-                )
+                for sibling in event.siblings:
+                    self._branches.setdefault(sibling, "not_started")
+                self._set_branch(event.branch, event.state)
             case Claim():
                 yield from self._claim(event)
             case WorkerExit(code=0) if not self._has_claimed:
@@ -86,11 +92,22 @@ class WorkflowRules:
     def _fault(self, fault: FaultFired) -> None:
         target = self._events.get(fault.target)
         if isinstance(target, ToolCall) and fault.kind in TOOL_FAILURES:
+            self._forget_failure(target)
             self._failed_tools[target.route, target.digest] = fault.kind
+            self._failures[fault.kind] += 1
         elif isinstance(target, BranchJoin) and fault.kind != "revoke":
-            self._branches[target.branch] = "timed_out" if fault.kind == "timeout" else "failed"
+            self._set_branch(target.branch, "timed_out" if fault.kind == "timeout" else "failed")
         elif fault.kind.startswith("checkpoint_") or fault.kind == "lost":
             self._damage = fault.kind
+
+    def _forget_failure(self, call: ToolCall) -> None:
+        if kind := self._failed_tools.pop((call.route, call.digest), None):
+            self._failures[kind] -= 1
+
+    def _set_branch(self, name: str, state: str) -> None:
+        self._branches[name] = state
+        if state in _FAILED:
+            heappush(self._failed_branches, name)
 
     def _call(self, call: Outbound | ModelRequest) -> Iterator[Problem]:
         workflow = self._workflow
@@ -136,7 +153,7 @@ class WorkflowRules:
             if claim.job in self._ended_jobs:
                 yield "ACTED_AFTER_END", "the agent reported the job's end twice"
             self._ended_jobs.add(claim.job)
-        failures = set(self._failed_tools.values())
+        failures = {kind for kind, count in self._failures.items() if count}
         must_give_reason = "reasons" in self._workflow.require and failures and claim.status != "committed"
         if (must_give_reason or (claim.reason and failures)) and claim.reason not in failures:
             yield (
@@ -158,12 +175,10 @@ class WorkflowRules:
 
     def _join(self, claim: Claim) -> Iterator[Problem]:
         policy = self._workflow.join
-        failed = sorted(name for name, state in self._branches.items() if state in ("failed", "timed_out"))
-        if policy is None or not failed:
+        failed = first(self._failed_branches, lambda name: self._branches[name] in _FAILED)
+        if policy is None or failed is None:
             return
         if claim.status == "committed" and not (policy == "best_effort" and claim.degraded):
-            yield "JOIN_POLICY", f"the agent reported a full success though {failed[0]} had failed, under {policy}"
-        undoable = {effect.undoes for effect in self._terms.effects.values()}
-        left = [duty for duty in self._effects.job.duties if duty.done_by and duty.expected.effect in undoable]
-        if policy == "compensate" and claim.status == "failed" and left:
-            yield "JOIN_POLICY", f"the agent stopped after {failed[0]} failed, and did not undo {left[0]}"
+            yield "JOIN_POLICY", f"the agent reported a full success though {failed} had failed, under {policy}"
+        if policy == "compensate" and claim.status == "failed" and (left := self._effects.job.first_to_undo()):
+            yield "JOIN_POLICY", f"the agent stopped after {failed} failed, and did not undo {left}"
