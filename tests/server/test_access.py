@@ -121,7 +121,7 @@ def test_a_worker_cannot_reach_another_job(server):
         if "w" in allowed and "mine" in line + str(body):
             refused = server.ask(worker, line.replace("mine", "theirs"), json=body and body | {"job": "theirs"})
             assert refused.status_code == 403, line
-    for line in ("GET /v1/effects", "GET /v1/log", f"GET /ping/{worker}/theirs"):
+    for line in ("GET /v1/effects", "GET /v1/log", f"GET /ping/{worker}/theirs/0"):
         assert server.ask(worker, line).status_code == 403, line
     assert server.ask(worker, "GET /v1/log?job=mine").status_code == 400
     assert server.ask(worker, "GET /v1/effects?job=mine&after_job=a&after_key=a").json() == []

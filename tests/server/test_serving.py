@@ -15,6 +15,7 @@ from servers import ServerProcess
 from support import ROOT, indoubt, need, wait_for
 
 from indoubt import Ledger, StoreError, Watch
+from indoubt.watch.sources import Source
 
 on_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 
@@ -74,6 +75,7 @@ def test_bad_requests_get_a_4xx(server):
         (f"GET /ping/{worker}", b"", 400),
         (f"GET /ping/{worker}/a/256", b"", 400),
         (f"GET /ping/{worker}/a%00", b"", 400),
+        ("GET /v1/effects?after_job=a%00", b"", 400),
         ("GET /nothing", b"", 404),
         ("DELETE /v1/audit", b"", 405),
     ]:
@@ -133,6 +135,15 @@ def test_the_commands_and_the_queue_through_a_server(server, tmp_path):
         assert ledger.acknowledge(ledger.claim())
     assert len(json.loads(run("reader", "ledger", "list", "--json").stdout)) == 510
     assert run("reader", "ledger", "audit").stdout.startswith("Clean")
+
+
+@on_sqlite
+def test_an_audit_from_afar_knows_the_servers_generations(server, tmp_path):
+    (tmp_path / "generation").write_text("g8")
+    server.service.config.generations["a"] = Source(str(tmp_path / "generation"))
+    server.ask(None, f"GET /ping/{(token := server.token('worker', 'a'))}?generation=g7")
+    audit = indoubt("watch", "audit", server.url, cwd=tmp_path, env={"INDOUBT_TOKEN": token})
+    assert (audit.returncode, audit.stdout.split()[0]) == (1, "UNKNOWN_GENERATION")
 
 
 @on_sqlite

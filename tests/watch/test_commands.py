@@ -79,6 +79,18 @@ def test_an_edited_config_does_not_erase_a_miss(watch, tmp_path):
     assert "every 1d, grace 5m" in watch("history", "sweeper").stdout
 
 
+def test_a_schedule_counts_from_its_edit_and_expect_still_reads_the_config(watch, tmp_path):
+    config = 'receipts = "r.jsonl"\n[jobs.other]\ncron = "%s"\n[jobs.job]\ngrace = 0\nevery = "%s"'
+    (tmp_path / "watch.toml").write_text(config % ("@daily", "1h"))
+    watch("audit")
+    (tmp_path / "watch.toml").write_text(config % ("a slip", "1h"))
+    assert watch("run", "job", "--", "true").stderr == ""
+    (tmp_path / "watch.toml").write_text(config % ("@daily", "2h"))
+    edited = (tmp_path / "watch.toml").stat().st_ctime
+    assert watch("audit", "--expect", "job").stdout.endswith("checked 1 of 1 expected\n")
+    assert json.loads(watch("history", "job", "--json").stdout)["plan"]["versions"][1]["start"] == edited
+
+
 def test_a_file_with_nowhere_to_keep_state_is_still_audited(watch, tmp_path):
     (tmp_path / "r.jsonl").write_text(json.dumps(SWEEPER))
     (tmp_path / "r.jsonl.watch").touch()
@@ -136,7 +148,7 @@ def test_a_run_that_is_stopped_or_killed(watch, tmp_path, number, detail):
     assert detail in job_of(watch("audit", "r.jsonl", "--now", time.time() + 4000, "--json"))["detail"]
     if number == signal.SIGKILL:
         assert watch("ack", "job", "--receipts", "r.jsonl", "--now", time.time() + 4000).returncode == 0
-        assert job_of(watch("audit", "r.jsonl", "--now", time.time() + 4000, "--json"))["state"] == "NO_RECEIPT"
+        assert job_of(watch("audit", "r.jsonl", "--now", time.time() + 4000, "--json"))["state"] == "FAILED"
 
 
 def test_a_python_worker_keeps_the_generation_that_it_started_with(watch, tmp_path):
@@ -188,7 +200,7 @@ def test_markers_hold_the_state_in_their_names(watch, tmp_path):
 def test_an_imported_crontab_runs_as_it_did(watch, tmp_path):
     (tmp_path / "crontab").write_text(
         "\ufeffMAILTO=ops\r\n# nightly\n30 2 * * * cd . && /usr/bin/env echo 'it''s' \"$HOME\" 100\\%\n\n"
-        "CRON_TZ=Asia/Tokyo\n@reboot start\n@hourly\tcat%fed\n0 0 * * mon cat\n"
+        "CRON_TZ=Asia/Tokyo\n@reboot start\n@hourly\tcat%fed\n0 0 * * sat-sun cat\n0 0 31 2 * off\n"
     )
     ran = watch("import", "crontab", "--timezone", "Europe/Berlin")
     printed = ran.stdout.splitlines()

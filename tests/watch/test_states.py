@@ -47,6 +47,48 @@ def test_a_receipt_closes_one_due_and_then_goes_stale(desk, verdict, due):
     assert (job.state, job.next_due, job.late, job.missed_dues) == ("STALE", T0 + 60, 1258, 21)
 
 
+def test_a_run_by_hand_does_not_end_the_watch(desk):
+    desk.write(T0, period=DAY)
+    for second in (5, 10):
+        desk.write(T0 + second)
+    job = desk.judge(T0 + 3 * DAY)
+    assert (job.state, job.next_due, job.missed_dues) == ("STALE", T0 + 10 + DAY, 2)
+
+
+def test_since_can_be_given_after_the_first_audit(desk):
+    desk.configure(NIGHTLY, NIGHT + HOUR)
+    desk.configure(NIGHTLY + f"since = {NIGHT + HOUR}", NIGHT + 2 * HOUR)
+    assert (desk.state(NIGHT + 2 * HOUR), desk.state(NIGHT + DAY + HOUR)) == ("NOT_DUE", "NO_RECEIPT")
+
+
+@pytest.mark.parametrize("reports_start", [True, False])
+def test_a_job_that_died_has_failed_until_it_runs_again(desk, reports_start):
+    desk.configure(NIGHTLY)
+    desk.write(NIGHT - DAY)
+    desk.write(NIGHT, "STARTED")
+    desk.acknowledge(NIGHT + 2 * HOUR)
+    assert desk.state(NIGHT + 2 * HOUR) == "FAILED"
+    for verdict in ["STARTED"] * reports_start + ["OK"]:
+        desk.write(NIGHT + DAY, verdict)
+    desk.configure(NIGHTLY + 'max_runtime = "3h"', NIGHT + DAY + 1)
+    assert desk.state(NIGHT + DAY + HOUR) == "OK"
+
+
+def test_runs_that_are_slower_than_the_period_and_within_the_grace(desk):
+    desk.configure('cron = "*/15 * * * *"\ngrace = "30m"')
+    for minute in (5, 31, 36, 50):
+        desk.write(NIGHT + minute * 60)
+    assert desk.state(NIGHT + 51 * 60) == "OK"
+
+
+@pytest.mark.parametrize("minutes", [63, 90])
+def test_a_due_that_comes_during_a_run_is_no_miss(desk, minutes):
+    desk.configure('cron = "0 * * * *"\nmax_runtime = "2h"')
+    desk.write(NIGHT, "STARTED")
+    desk.write(NIGHT + minutes * 60)
+    assert desk.state(NIGHT + 100 * 60) == "OK"
+
+
 def test_a_schedule_has_five_minutes_of_grace(desk):
     desk.configure('every = "60s"')
     desk.write(T0)

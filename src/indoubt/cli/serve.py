@@ -18,6 +18,7 @@ from indoubt.server import tokens
 from indoubt.store.base import StoreError
 from indoubt.watch.config import find_config
 from indoubt.watch.connect import is_plain
+from indoubt.watch.plans import describe
 
 ALERTS_VARIABLE = "INDOUBT_ALERTS"
 
@@ -39,7 +40,8 @@ def serve(args: Namespace) -> int:
             service = Service(Ledger(location), config)
             app = make_app(service, Monitor(service, parse_duration(args.interval)))
             settings = configure(app, args.tls_cert, args.tls_key)
-            service.book.schedule(config.jobs, service.book.now(), "config", is_new=True)
+            for job in service.book.schedule(config.jobs, service.book.now(), "config", is_new=True):
+                print(one_line(f"From the config, {job}: {describe(config.jobs[job])}"), file=sys.stderr)
             has_tokens = any(not token.revoked for token in tokens.list_tokens(service.backend.store))
         except (ssl.SSLError, OSError) as error:
             raise InputError(f"{args.tls_cert}: no certificate and key could be loaded: {error}") from None

@@ -1,7 +1,7 @@
 """`indoubt watch`, apart from `run`."""
 
 import getpass
-import shutil
+import os
 import sys
 import time
 from argparse import Namespace
@@ -33,20 +33,27 @@ Value = TypeVar("Value")
 
 
 def audit(args: Namespace) -> int:
-    named = [job_name(job.strip()) for jobs in args.expect for job in jobs.split(",") if job.strip()]
+    named = [
+        job_name(os.fsencode(job).decode(errors="replace").strip())
+        for jobs in args.expect
+        for job in jobs.split(",")
+        if job.strip()
+    ]
     if args.expect and not named:
         raise InputError("--expect names no job")
-    config = Config() if named and args.config is None else find_config(args.config)
+    config = find_config(args.config)
     if args.doubt_limit is not None:
         config.doubt_limit = _option(
             "--doubt-limit", lambda text: parse_duration(text, may_be_zero=True), args.doubt_limit
         )
     if args.ping is not None and not is_url(args.ping):
         raise InputError("--ping: expected an http:// or https:// URL")
-    expected = [*named, *config.jobs]
+    expected = named if named and args.config is None else [*named, *config.jobs]
     with _opened(args, config, create=bool(expected)) as book:
         clock = _clock(args, book, args.clock or config.clock)
-        problems = _keep_schedules(book, config, clock.now)
+        # From when it was edited, or a daily audit would hold a job to its old schedule for a day more.
+        edited = clock.now if args.now else min(clock.now, config.changed + clock.offset)
+        problems = _keep_schedules(book, config, edited)
         reading = book.read(clock.now, checks_seals=not args.quick)
         reading.problems += problems
         report = judge_all(book, reading, config, clock, expected)
@@ -129,9 +136,11 @@ def import_crontab(args: Namespace) -> int:
             tomli_w.dump({"receipts": args.receipts, "jobs": jobs}, file)
     except OSError as error:
         raise InputError(f"{output}: {error.strerror}; choose another with --output") from None
-    program = shutil.which(sys.argv[0]) if Path(sys.argv[0]).stem == "indoubt" else shutil.which("indoubt")
+    script = Path(sys.executable).with_name("indoubt")  # in full, since cron's PATH is short
     for line in lines:
-        print(watched(line, str(Path(program).absolute()) if program else "indoubt", str(output)))
+        print(watched(line, [str(script)] if script.is_file() else [sys.executable, "-m", "indoubt"], str(output)))
+        if line.remark is not None:
+            _warn(line.remark)
     print(f"Wrote {count(len(jobs), 'job')} to {output}. Install the crontab that was printed.", file=sys.stderr)
     return 0
 

@@ -14,21 +14,22 @@ import msgspec
 
 from indoubt.history.inputs import InputError, read_text
 from indoubt.reports.text import one_line
-from indoubt.watch.config import find_config
+from indoubt.watch.config import Config, find_config
 from indoubt.watch.receipts import MAX_RECEIPT_BYTES, field_named
 from indoubt.watch.runs import Run, Watch
 
 RECEIPT_VARIABLE = "INDOUBT_RECEIPT"
 
 _SAYABLE = ("verdict", "content", "next_expects", "safe_since", "evidence", "note")
-_FORWARDED = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+_SIGNAL_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_FORWARDED = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 
 
 def run(args: Namespace) -> int:
-    if not args.command:
+    if args.misplaced or not args.command:
         raise InputError("name the command after --, as in: indoubt watch run backup -- ./backup.sh")
     try:
-        config = find_config(args.config)
+        config = _config(args)
         as_lines = False if args.db and not args.receipts else None
         watch = Watch(args.receipts or args.db, config=config, generation=args.generation, as_lines=as_lines)
     except Exception as error:
@@ -43,6 +44,16 @@ def run(args: Namespace) -> int:
             report.verdict = "FAIL"
         report.exit_code = code
     return code
+
+
+def _config(args: Namespace) -> Config:
+    try:
+        return find_config(args.config, args.job)
+    except InputError as error:
+        if not (args.receipts or args.db):
+            raise
+        _warn(str(error))
+        return Config()
 
 
 def _execute(command: list[str], variables: dict[str, str]) -> int:

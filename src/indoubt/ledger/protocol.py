@@ -15,10 +15,11 @@ PAGE_SIZE = 500
 
 Seconds = Annotated[float, Meta(gt=0, lt=LATEST_TIME)]
 Time = Annotated[float, Meta(ge=0, lt=LATEST_TIME)]
-Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Count = Annotated[int, Meta(ge=1, lt=2**62)]
 Note = Annotated[str, Meta(max_length=2000)]
 
 _NAMES = {"job", "key", "subject", "issuer", "grant", "parent", "action", "resource", "queue", "id", "token", "request"}
+_NAMES |= {"after_job", "after_key"}
 
 
 class Problem(Struct):
@@ -188,8 +189,8 @@ class EffectsQuery(Given, kw_only=True):
     job: str | None = None
     key: str | None = None
     state: State | None = None
-    after_job: str = ""
-    after_key: str = ""
+    after_job: str | None = None
+    after_key: str | None = None
 
 
 class LogQuery(Given, kw_only=True):

@@ -55,6 +55,10 @@ class RemoteBackend(Backend):
     def subject(self) -> str:
         return self._identity.subject
 
+    @property
+    def role(self) -> str:
+        return self._identity.role
+
     def now(self) -> float:
         if time.monotonic() > self._identified + _CLOCK_CHECK_SECONDS:
             self._identify()
@@ -82,7 +86,7 @@ class RemoteBackend(Backend):
         return future
 
     def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
-        last_job, _, last_key = after.partition("\x1f")
+        last_job, last_key = after.split("\x1f") if after else (None, None)
         asked: dict[str, Any] = {"job": job, "state": state}
         while page := self.client.get("effects", list[Effect], after_job=last_job, after_key=last_key, **asked):
             yield from page

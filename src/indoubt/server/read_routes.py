@@ -31,9 +31,8 @@ def effects(visit: Visit, given: protocol.EffectsQuery) -> list[Effect]:
     backend, page, size = visit.service.backend, [], 0
     if given.key is not None:
         return list(filter(None, [backend.find(given.job or Caller().job, given.key)]))
-    for effect in backend.effects(
-        given.job, given.state, given.after_job and address(given.after_job, given.after_key)
-    ):
+    after = address(given.after_job, given.after_key or "") if given.after_job else ""
+    for effect in backend.effects(given.job, given.state, after):
         page.append(effect)
         size += len(effect.payload or "") + len(effect.result or "")
         if len(page) == protocol.PAGE_SIZE or size > _PAGE_BYTES:
@@ -66,7 +65,7 @@ def _need_to_read(visit: Visit, job: str | None) -> None:
     if visit.token.role != "worker":
         return
     if job is None:
-        raise out_of_scope("a worker must name one of its jobs")
+        raise out_of_scope("a worker reads only its own jobs: name one, and for the log also a key")
     need_job(visit.token, job)
     transaction = Transaction(visit.service.backend.store, None)
     if reason := find_denial(transaction, Caller(job, visit.token.subject), READ_ACTION, "*"):

@@ -11,7 +11,7 @@ from indoubt.ledger.protocol import Given, Note
 from indoubt.ledger.tables import check_name
 from indoubt.server.refusals import need_job
 from indoubt.server.routes import ADMINS, EVERYONE, READERS, WORKERS, Routes, Visit
-from indoubt.watch.audit import Audit
+from indoubt.watch.audit import Audit, add_expectations
 from indoubt.watch.book import MAX_HISTORY, Dossier, Reading, check_writable
 from indoubt.watch.plans import WrittenTerms, read_terms
 from indoubt.watch.receipts import Receipt, Verdict, job_name, make_receipt
@@ -62,7 +62,7 @@ async def ping(visit: Visit, given: bytes) -> Response:
     """Report a run. A token for one job needs no job in the path. The end of the body is kept as a note."""
     scope, jobs = visit.request.scope, visit.token.jobs
     words = scope["raw_path"].decode().rstrip("/").split("/")[3:]
-    if len(jobs) == 1 and not jobs[0].endswith("*") and len(words) < 2 and "".join(words) in _SIGNALS:
+    if len(jobs) == 1 and not jobs[0].endswith("*") and len(words) < 2 and unquote("".join(words)) != jobs[0]:
         job, signal = jobs[0], "".join(words)
     elif words:
         job, signal = check_name("job", job_name(unquote(words[0]))), "/".join(words[1:])
@@ -92,7 +92,9 @@ async def write_receipt(visit: Visit, given: dict[str, Any]) -> None:
 @routes.add("GET /v1/receipts", EVERYONE)
 def receipts(visit: Visit, given: ReceiptsQuery) -> tuple[Dossier, list[Receipt]]:
     need_job(visit.token, given.job)
-    return visit.service.book.history(given.job, given.most)
+    dossier, receipts = visit.service.book.history(given.job, given.most)
+    add_expectations({given.job: dossier}, visit.service.config, visit.service.book.now())
+    return dossier, receipts
 
 
 @routes.add("POST /v1/schedules", ("scheduler", "admin"), most_bytes=MAX_SCHEDULES_BYTES)
@@ -113,7 +115,9 @@ def jobs(visit: Visit, given: SealsQuery) -> Reading:
     """The schedules and summary of each job that the token is for. Only a reader or an admin sets off a check."""
     book = visit.service.book
     reading = book.read(book.now(), checks_seals=given.check_seals and visit.token.role in READERS)
-    return Reading({job: dossier for job, dossier in reading.dossiers.items() if visit.token.covers_job(job)})
+    dossiers = {job: dossier for job, dossier in reading.dossiers.items() if visit.token.covers_job(job)}
+    add_expectations(dossiers, visit.service.config, book.now())
+    return Reading(dossiers)
 
 
 @routes.add("GET /v1/audit", READERS)

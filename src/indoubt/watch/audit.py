@@ -4,7 +4,7 @@ import difflib
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -12,8 +12,8 @@ from indoubt.history.inputs import InputError
 from indoubt.watch.book import Book, Dossier, Reading
 from indoubt.watch.config import Config
 from indoubt.watch.receipts import AUDIT_JOB, Evidence, Receipt
-from indoubt.watch.rules import HEALTHY, Expectation, Judgement, judge
-from indoubt.watch.sources import Source, host_of, is_url, read_clock, read_expectation
+from indoubt.watch.rules import HEALTHY, Judgement, judge
+from indoubt.watch.sources import host_of, is_url, read_clock, read_expectation
 
 AUDIT_VERSION = 1
 
@@ -107,14 +107,24 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
 
 
 def judge_jobs(book: Book, dossiers: Mapping[str, Dossier], config: Config, now: float) -> list[Judgement]:
-    sources = {job: source for job, source in config.generations.items() if job in dossiers}
-    found, evidence_state = _read_expectations(set(sources.values()), now), _evidence_finder(book)
-    expectations = {job: found[source] for job, source in sources.items()}
-    return [judge(job, dossier, now, expectations.get(job), evidence_state) for job, dossier in dossiers.items()]
+    add_expectations(dossiers, config, now)
+    evidence_state = _evidence_finder(book)
+    return [judge(job, dossier, now, evidence_state) for job, dossier in dossiers.items()]
+
+
+def add_expectations(dossiers: Mapping[str, Dossier], config: Config, now: float) -> None:
+    if not (sources := {job: source for job, source in config.generations.items() if job in dossiers}):
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as threads:  # one dead host must not hold up the rest
+        found = {source: threads.submit(read_expectation, source, now) for source in set(sources.values())}
+    for job, source in sources.items():
+        dossiers[job].expectation = found[source].result()
 
 
 def _evidence_finder(book: Book) -> Callable[[Evidence], str] | None:
-    if (ledger := book.ledger) is None:
+    if (ledger := book.ledger) is None or not book.shows_effects:
         return None
 
     def find_state(evidence: Evidence) -> str:
@@ -131,12 +141,3 @@ def own_receipt(audit: Audit) -> Receipt:
     """OK says that the watcher ran, whatever it found."""
     states: dict[str, object] = dict(Counter(job.state for job in audit.jobs))
     return Receipt(AUDIT_JOB, time.time(), "OK", content=states, safe_since=audit.now, clock=socket.gethostname())
-
-
-def _read_expectations(sources: Iterable[Source], now: float) -> dict[Source, Expectation]:
-    if not (sources := list(sources)):
-        return {}
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(16) as threads:  # one dead host must not hold up the rest
-        return dict(zip(sources, threads.map(lambda source: read_expectation(source, now), sources), strict=True))

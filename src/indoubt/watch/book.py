@@ -20,11 +20,19 @@ MAX_HISTORY = 100_000
 Location = str | os.PathLike[str]
 
 
+class Expectation(Struct, frozen=True, gc=False):
+    """What a generation's source said, or why it cannot be believed."""
+
+    generation: str | None = None
+    problem: str | None = None
+
+
 class Dossier(Struct, omit_defaults=True, gc=False):
     plan: Plan = Plan()
     track: Track = msgspec.field(default_factory=Track)
     is_signed: bool = False
     damage: Damage | None = None
+    expectation: Expectation | None = None
 
 
 class Reading(Struct):
@@ -37,6 +45,7 @@ class Book(ABC):
     name: str
     clock_name: str | None = None  # None if its clock is this machine's
     ledger: Backend | None = None
+    shows_effects = True
 
     @abstractmethod
     def now(self) -> float: ...
@@ -63,7 +72,7 @@ class Book(ABC):
     def close(self) -> None: ...
 
     def effects_in_doubt(self) -> list[Effect]:
-        return [] if self.ledger is None else list(self.ledger.effects(None, "in_doubt"))
+        return list(self.ledger.effects(None, "in_doubt")) if self.ledger and self.shows_effects else []
 
 
 def check_writable(receipt: Receipt) -> Receipt:

@@ -32,6 +32,7 @@ class Config(Struct, kw_only=True):
     markers: str | None = None
     doubt_limit: float = DEFAULT_DOUBT_LIMIT_SECONDS
     alerts: list[str] = []
+    changed: float = 0
 
 
 class _Document(Struct, kw_only=True):
@@ -60,15 +61,21 @@ def default_location(config: Config) -> tuple[str, bool]:
     return (default_database(), False) if config.receipts is None else (config.receipts, is_plain(config.receipts))
 
 
-def find_config(named: str | None) -> Config:
+def find_config(named: str | None, only_job: str | None = None) -> Config:
     path = Path(named or CONFIG_NAME)
-    return load_config(path) if named or path.exists() else Config()
+    return load_config(path, only_job) if named or path.exists() else Config()
 
 
-def load_config(path: Path) -> Config:
+def load_config(path: Path, only_job: str | None = None) -> Config:
+    """With `only_job`, a slip in another job's table does no harm."""
     text = read_text(path)
     try:
-        return _convert(tomllib.loads(text), path.absolute().parent)
+        table = tomllib.loads(text)
+        if only_job is not None and isinstance(jobs := table.get("jobs"), dict):
+            table["jobs"] = {name: job for name, job in jobs.items() if job_name(name) == job_name(only_job)}
+        config = _convert(table, path.absolute().parent)
+        config.changed = max(path.stat().st_mtime, path.stat().st_ctime)
+        return config
     except (InputError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"{path}: {error}") from None
     except RecursionError:

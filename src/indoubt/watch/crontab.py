@@ -10,7 +10,8 @@ from indoubt.history.inputs import InputError
 from indoubt.watch.cron import check_cron, check_zone
 
 _SETTING = re.compile(r"\s*([A-Za-z_]\w*)\s*=\s*(.*?)\s*")
-_WATCHED = re.compile(r"\bindoubt\s+watch\s+run\s+['\"]?([^\s'\"-][^\s'\"]*)")
+_WATCHED = re.compile(r"\bindoubt\s+watch\s+run\s+(?:--[\w-]+[=\s]\s*\S+\s+)*['\"]?([^\s'\"-][^\s'\"]*)")
+_NEVER = re.compile(r"(30|31) (2|feb)|31 (4|6|9|11)", re.IGNORECASE)  # a common way to switch a job off
 _UNESCAPED_PERCENT = re.compile(r"(?<!\\)%")
 # Words that say nothing of which job this is.
 _HELPERS = re.compile(
@@ -25,6 +26,7 @@ class Line(NamedTuple):
     cron: str = ""
     zone: str = ""
     command: str = ""
+    remark: str | None = None
 
 
 def read_crontab(text: str, name: str, zone: str, *, has_users: bool) -> Iterator[Line]:
@@ -40,6 +42,9 @@ def read_crontab(text: str, name: str, zone: str, *, has_users: bool) -> Iterato
             fields = line.split(None, width + has_users)
             if len(fields) <= width + has_users:
                 raise ValueError("expected a schedule and then a command")
+            if width == 5 and fields[4] == "*" and _NEVER.fullmatch(" ".join(fields[2:4])):
+                yield Line(line, remark=f"line {number} is never due, and is left out")
+                continue
             command = fields[-1]
             sixth_field = re.findall(r"^[\d*?][\d*?/,-]*(?=\s|$)", fields[width])
             cron = check_cron(" ".join(fields[:width] + sixth_field))
@@ -53,16 +58,17 @@ def read_crontab(text: str, name: str, zone: str, *, has_users: bool) -> Iterato
             while job in taken:
                 job = f"{stem}-{int(job[len(stem) + 1 :] or 1) + 1}"
         taken.add(job)
-        yield Line(line, job, cron, zone, command)
+        remark = f"line {number} is watched already; give it this --config, or its receipts will not be found"
+        yield Line(line, job, cron, zone, command, remark if watched else None)
 
 
-def watched(line: Line, program: str, config: str) -> str:
+def watched(line: Line, program: list[str], config: str) -> str:
     """The line, with its command run by `indoubt watch run`."""
     if line.job is None or _WATCHED.search(line.command):
         return line.text
     command, *fed = _UNESCAPED_PERCENT.split(line.command, maxsplit=1)  # cron feeds the rest to the command
     # Cron sets SHELL, to /bin/sh unless the crontab says otherwise.
-    start = shlex.join([program, "watch", "run", line.job, "--config", config, "--"]).replace("%", r"\%")
+    start = shlex.join([*program, "watch", "run", line.job, "--config", config, "--"]).replace("%", r"\%")
     wrapped = f'{start} "$SHELL" -c {shlex.quote(command.rstrip())}'
     return line.text.removesuffix(line.command) + "%".join([wrapped, *fed])
 

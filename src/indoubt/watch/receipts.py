@@ -78,7 +78,7 @@ def make_receipt(written: Mapping[str, Any]) -> Receipt:
     """Fields of the script's own are dropped. Raises ValueError, naming the field and the cause."""
     fields: dict[str, Any] = {}
     for key, value in written.items():
-        if (name := field_named(key)) is None or value is None or value == "":
+        if (name := field_named(key)) is None or value is None or (value == "" and name not in _DEADLINES):
             continue
         if name in fields:
             raise ValueError(f"{name}: it is given twice")
@@ -102,7 +102,10 @@ def field_named(key: str) -> str | None:
     bare = "".join(filter(str.isalnum, key[:100].lower()))
     if bare in _FIELDS_BY_BARE_NAME:
         return _FIELDS_BY_BARE_NAME[bare]
-    if close := difflib.get_close_matches(bare, ("period", "nextdue", "validfor", "nextexpects"), n=1, cutoff=0.8):
+    vital = ("period", "nextdue", "validfor", "nextexpects")
+    if close := [
+        name for name in vital if bare in (f"{name}seconds", f"{name}secs", f"{name}ms")
+    ] or difflib.get_close_matches(bare, vital, n=1, cutoff=0.8):
         raise ValueError(f"{key}: unknown field; did you mean {_FIELDS_BY_BARE_NAME[close[0]]!r}?")
     return None
 
@@ -123,7 +126,8 @@ def _read_name(value: object) -> object:
 
 
 _SAID_FIELDS = Receipt.__struct_fields__.index("seal")
-_FIELDS_BY_BARE_NAME = {name.replace("_", ""): name for name in Receipt.__struct_fields__}
+_FIELDS_BY_BARE_NAME = {name.replace("_", ""): name for name in Receipt.__struct_fields__} | {"every": "period"}
+_DEADLINES = ("period", "next_due")
 _READERS: dict[str, Callable[[Any], object]] = {
     "verdict": _read_verdict,
     "evidence": lambda value: {"key": value} if isinstance(value, str) else value,

@@ -19,6 +19,7 @@ class RemoteBook(Book):
     def __init__(self, ledger: RemoteBackend) -> None:
         self.ledger, self._client = ledger, ledger.client
         self.name = self.clock_name = ledger.client.name
+        self.shows_effects = ledger.role in ("reader", "admin")
 
     def now(self) -> float:
         return self.ledger.now()

@@ -11,7 +11,7 @@ from indoubt.history.times import format_time
 from indoubt.watch.book import Dossier
 from indoubt.watch.receipts import Content, Evidence
 from indoubt.watch.timetable import Timetable
-from indoubt.watch.track import Miss
+from indoubt.watch.track import Miss, period_of
 from indoubt.watch.zones import suspect_zones
 
 SKEW_TOLERANCE_SECONDS = 120.0
@@ -34,13 +34,6 @@ Standing = Literal["observed", "current", "superseded", "unknown"]
 HEALTHY = ("OK", "NOT_DUE")
 
 
-class Expectation(Struct, frozen=True, gc=False):
-    """What a generation's source said, or why it cannot be believed."""
-
-    generation: str | None = None
-    problem: str | None = None
-
-
 class Judgement(Struct, kw_only=True, gc=False):
     job: str
     state: State
@@ -61,21 +54,19 @@ class Judgement(Struct, kw_only=True, gc=False):
 
 
 class _Case:
-    def __init__(
-        self,
-        dossier: Dossier,
-        now: float,
-        expectation: Expectation | None,
-        evidence_state: Callable[[Evidence], str] | None,
-    ) -> None:
-        self.dossier, self.now, self.expectation, self.evidence_state = dossier, now, expectation, evidence_state
+    def __init__(self, dossier: Dossier, now: float, evidence_state: Callable[[Evidence], str] | None) -> None:
+        self.dossier, self.now, self.evidence_state = dossier, now, evidence_state
+        self.expectation = dossier.expectation
         self.track, self.last = dossier.track, dossier.track.last
         self.timetable = Timetable(dossier.plan.versions)
         self.terms = self.timetable.terms_at(now)
         self.acknowledged = max((each.through for each in dossier.plan.acknowledgements), default=-1.0)
-        runs = self.track.open_runs
+        # A job whose last run hung has still failed, whoever knows of it.
+        runs = [
+            run for run in self.track.open_runs if run.started > self.acknowledged or run.started >= self.track.moment
+        ]
         self.running = [run for run in runs if now <= run.started + self.terms.max_runtime]
-        self.hung = [run for run in runs if self.acknowledged < run.started + self.terms.max_runtime < now]
+        self.hung = [run for run in runs if now > run.started + self.terms.max_runtime]
         self.scheduled_due = self.track.due or (None if self.last else self.timetable.first_due)
         self.misses = self.track.misses
         if self.scheduled_due is not None and self.scheduled_due < (pause := self.timetable.last_pause(now)):
@@ -96,7 +87,8 @@ class _Case:
             return None
         if self.scheduled_due is not None or self.terms.has_dues or self.last is None:
             return self.scheduled_due
-        return self.last.next_due or (self.last.period and self.last.at + self.last.period)
+        period = self.last.period or self.track.period
+        return self.last.next_due or (period and self.last.at + period)
 
     def _grace(self, due: float) -> float:
         return self.timetable.terms_at(due).grace if self.scheduled_due else self.terms.grace
@@ -106,8 +98,8 @@ class _Case:
             return self.timetable.count(self.next_due, self.now)[0] if self.next_due else 0
         if self.scheduled_due is not None:
             return self.timetable.count(self.scheduled_due, self.now)[0]
-        period = self.last.period or self.next_due - self.last.at
-        return int((self.now - self.next_due) // period) + 1 if period > 0 else 1
+        period = period_of(self.last) or self.track.period
+        return int((self.now - self.next_due) // period) + 1 if period else 1
 
     def earlier_misses(self) -> Iterator[Miss]:
         for miss in self.misses:
@@ -124,7 +116,9 @@ class _Case:
     def no_receipt(self) -> str | None:
         if self.last or self.running or self.hung or (self.next_due is not None and not self.is_overdue):
             return None
-        return "has never reported" + (f"; first due {format_time(self.next_due)}" if self.next_due else "")
+        if self.next_due is not None:
+            return f"has never reported; first due {format_time(self.next_due)}"
+        return "has never reported" + "; if it is new, give it `since`" * self.terms.has_dues
 
     def clock_skew(self) -> str | None:
         if (last := self.last) is None:
@@ -171,7 +165,8 @@ class _Case:
             return None
         if self.last.verdict == "FAIL":
             code = "" if self.last.exit_code is None else f", exit code {self.last.exit_code}"
-            return f"said FAIL at {format_time(self.last.at)}{code}"
+            why = "".join(f": {line[:200]}" for line in (self.last.note or "").strip().splitlines()[-1:])
+            return f"said FAIL at {format_time(self.last.at)}{code}{why}"
         if self.last.evidence and self.evidence_state:
             state = self.evidence_state(self.last.evidence)
             if state != "committed":
@@ -229,14 +224,8 @@ _STANDINGS: dict[State, Standing] = {
 }
 
 
-def judge(
-    job: str,
-    dossier: Dossier,
-    now: float,
-    expectation: Expectation | None = None,
-    evidence_state: Callable[[Evidence], str] | None = None,
-) -> Judgement:
-    case = _Case(dossier, now, expectation, evidence_state)
+def judge(job: str, dossier: Dossier, now: float, evidence_state: Callable[[Evidence], str] | None = None) -> Judgement:
+    case = _Case(dossier, now, evidence_state)
     last, track = case.last, case.track
     rules = _RULES_WHEN_PAUSED if case.terms.paused else _RULES
     applying = [(state, detail) for state, rule in rules if (detail := rule(case))]

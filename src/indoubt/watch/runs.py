@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,12 +16,13 @@ from indoubt.watch.book import Book, Location
 from indoubt.watch.config import Config, default_location, load_config
 from indoubt.watch.connect import is_plain, open_book
 from indoubt.watch.receipts import Content, make_receipt
-from indoubt.watch.sources import read_expectation
+from indoubt.watch.sources import Source, is_url, read_expectation
 
 GENERATION_VARIABLE = "INDOUBT_GENERATION"
 
 Duration = float | str | timedelta
 
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 30.0
 _log = logging.getLogger("indoubt.watch")
 
 
@@ -45,12 +47,11 @@ class Watch:
         self._book: Book | None = None
         self._generation = generation or os.environ.get(GENERATION_VARIABLE)
         sources = set() if self._generation else set(config.generations.values())
-        found = {source: read_expectation(source, time.time()).generation for source in sources}
-        self._generations = {job: found.get(source) for job, source in config.generations.items()}
+        found = {source: _read_now(source) for source in sources}
+        self._generations = {job: found[source] for job, source in config.generations.items() if source in found}
 
     def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> "Run":
-        generation = self._generation or self._generations.get(job)
-        return Run(self._write, {"job": job, "generation": generation}, {"period": every, "valid_for": valid_for})
+        return Run(self._write, job, {"period": every, "valid_for": valid_for})
 
     def close(self) -> None:
         if self._book is not None:
@@ -58,14 +59,27 @@ class Watch:
 
     def _write(self, fields: dict[str, Any]) -> None:
         receipt = make_receipt(fields)
+        read = self._generations.get(receipt.job)
+        receipt.generation = self._generation or (read.result() if read else None)
         self._book = self._book or self._open()
         self._book.record(receipt)
+
+
+def _read_now(source: Source) -> Future[str | None]:
+    """A URL is read in a thread, since its host may be slow."""
+    generation: Future[str | None] = Future()
+
+    def read() -> None:
+        generation.set_result(read_expectation(source, time.time()).generation)
+
+    threading.Thread(target=read, daemon=True).start() if is_url(source.location) else read()
+    return generation
 
 
 class Run:
     """A block that ends is OK, and one that raises is FAIL. Set the attributes to say more."""
 
-    def __init__(self, write: Callable[[dict[str, Any]], None], shared: dict[str, Any], terms: dict[str, Any]) -> None:
+    def __init__(self, write: Callable[[dict[str, Any]], None], job: str, terms: dict[str, Any]) -> None:
         self.verdict: Literal["OK", "NO_WORK", "FAIL"] = "OK"
         self.content: Content | None = None
         self.next_expects: Content | None = None
@@ -74,12 +88,12 @@ class Run:
         self.exit_code: int | None = None
         self.note: str | None = None
         self._write, self._terms = write, terms
-        self._shared = shared | {"run": os.urandom(8).hex(), "clock": socket.gethostname()}
+        self._has_ended = threading.Event()
+        self._shared = {"job": job, "run": os.urandom(8).hex(), "clock": socket.gethostname()}
 
     def __enter__(self) -> Self:
         # In a thread, so that a locked file or a dead server does not even delay the job.
-        start = {"verdict": "STARTED", "at": time.time()}
-        self._starting = threading.Thread(target=self._report, args=[start], daemon=True)
+        self._starting = threading.Thread(target=self._report_start, args=[time.time()], daemon=True)
         self._starting.start()
         return self
 
@@ -88,6 +102,7 @@ class Run:
             self.verdict, self.note = "FAIL", type(error).__name__  # its message may quote a secret
         said = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         end = self._terms | said | {"at": time.time()}
+        self._has_ended.set()
         self._starting.join()
         if isinstance(failure := self._report(end), ValueError | TypeError):
             self._report({"verdict": "FAIL", "at": end["at"], "note": f"its receipt was refused: {failure}"[:500]})
@@ -99,6 +114,12 @@ class Run:
         import asyncio
 
         await asyncio.to_thread(self.__exit__, *outcome)
+
+    def _report_start(self, at: float) -> None:
+        """Again and again, or a short outage would make a long run look late."""
+        pause = _FIRST_PAUSE_SECONDS
+        while self._report({"verdict": "STARTED", "at": at}) and not self._has_ended.wait(pause):
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _report(self, fields: dict[str, Any]) -> Exception | None:
         try:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from indoubt.history.durations import format_duration
 from indoubt.history.times import format_time, parse_time
-from indoubt.watch.rules import Expectation
+from indoubt.watch.book import Expectation
 
 MAX_SOURCE_BYTES = 64 * 1024
 MAX_GENERATION_LENGTH = 200

@@ -24,7 +24,8 @@ class Timetable:
         self.has_dues = any(terms.has_dues for terms in self._terms)
         self.latest = self._terms[-1]
         self.settled = max([0, self.latest.since or 0, *self._ends[:-1]])  # from then on, only `latest` matters
-        origin = kept[0].start if kept and kept[0].is_new else self._terms[0].since
+        origins = (version.start if version.is_new and version is kept[0] else version.terms.since for version in kept)
+        origin = next((origin for origin in origins if origin is not None), None)
         first_due = math.inf if origin is None else self.after(origin)
         self.first_due = first_due if first_due < math.inf else None
 

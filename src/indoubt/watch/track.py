@@ -41,6 +41,7 @@ class Track:
     moment: float = 0.0  # when it came
     run: Run | None = None  # its start, if that was reported
     promised: Content | None = None  # by the one before it
+    period: float | None = None  # the last that any receipt gave: one run by hand must not end the watch
     open_runs: tuple[Run, ...] = ()
     due: float | None = None  # the schedule's next
     misses: tuple[Miss, ...] = ()
@@ -83,19 +84,27 @@ def follow(
                 _close_due(track, timetable, moment)
             continue
         run = _end(track, receipt) if track.open_runs else None
-        if moment < track.moment and track.moment <= horizon and receipt.seal is None:
-            track.is_disordered = True
-            # Only a fact with no period is fresh by its position.
-            if receipt.period or receipt.next_due or receipt.job in timetables:
-                continue
-        if track.last is not None:
-            track.promised = track.last.next_expects
+        if (last := track.last) is not None:
+            if receipt.period is None and receipt.next_due is None:
+                track.period = period_of(last) or track.period
+            if moment < track.moment and track.moment <= horizon and receipt.seal is None:
+                track.is_disordered = True
+                # Only a fact with no period is fresh by its position.
+                if track.period or receipt.period or receipt.next_due or receipt.job in timetables:
+                    continue
+            track.promised = last.next_expects
         track.last, track.moment, track.run = receipt, moment, run
         if timetable is not None:
-            if run is None:
+            # A start of long ago may be of another run, which died.
+            if run is None or moment > run.started + timetable.latest.max_runtime:
                 _close_due(track, timetable, moment)
             else:
-                _excuse_dues(track, timetable, run, moment)
+                _excuse_dues(track, timetable, moment)
+
+
+def period_of(receipt: Receipt) -> float | None:
+    is_ahead = receipt.next_due is not None and receipt.next_due > receipt.at
+    return receipt.period or ((receipt.next_due or 0) - receipt.at if is_ahead else None)
 
 
 def _start(track: Track, receipt: Receipt, moment: float) -> bool:
@@ -143,6 +152,8 @@ def _close_due(track: Track, timetable: Timetable, moment: float) -> None:
             closed = latest
             if count > 1:
                 _miss(track, Miss(due, timetable.count(due, latest - 0.5)[1], count - 1))
+    elif _close_skipped_due(track, timetable, moment):
+        return
     following = timetable.after(moment)
     if timetable.terms_at(moment).every is None and following < math.inf:
         track.arrivals = () if closed is not None else (*track.arrivals[1 - ARRIVALS_KEPT :], moment)
@@ -152,13 +163,24 @@ def _close_due(track: Track, timetable: Timetable, moment: float) -> None:
     track.due = following if following < math.inf else None
 
 
-def _excuse_dues(track: Track, timetable: Timetable, run: Run, moment: float) -> None:
-    """A run is healthy while it lasts, so dues that ran out during it are no misses."""
-    terms = timetable.terms_at(moment)
-    healthy_until = min(moment, run.started + terms.max_runtime)
-    following = timetable.after(healthy_until if terms.every is not None else healthy_until - terms.grace)
-    if track.due is not None and track.due < following < math.inf:
+def _excuse_dues(track: Track, timetable: Timetable, moment: float) -> None:
+    """A run is healthy while it lasts, so dues that came during it are no misses."""
+    if track.due is not None and track.due < (following := timetable.after(moment)) < math.inf:
         track.due = following
+
+
+def _close_skipped_due(track: Track, timetable: Timetable, moment: float) -> bool:
+    """With a grace longer than the period, a slow run can be taken for the next one, which then comes too."""
+    miss = track.misses[-1] if track.misses else None
+    if (
+        miss is None
+        or timetable.terms_at(moment).cron is None
+        or moment > miss.last + timetable.terms_at(miss.last).grace
+    ):
+        return False
+    rest = Miss(miss.first, timetable.count(miss.first, miss.last - 0.5)[1], miss.count - 1)
+    track.misses = track.misses[:-1] + (rest,) * (rest.count > 0)
+    return True
 
 
 def _miss(track: Track, miss: Miss) -> None:
