@@ -1,18 +1,25 @@
 """`indoubt.check`, and all that the commands and the pytest plugin share with it."""
 
+import hashlib
 import os
 import shutil
 import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
+
+import msgspec
 
 from indoubt.checker import grade
 from indoubt.contract.load import load_contract
 from indoubt.contract.model import Contract
-from indoubt.explorer.check import Options, Progress, run_check
-from indoubt.explorer.receipt import contract_from, receipt_of_check
-from indoubt.history.inputs import InputError
+from indoubt.explorer.check import run_check
+from indoubt.explorer.exploration import Progress
+from indoubt.explorer.options import Options, Pruning
+from indoubt.explorer.receipt import contract_from, kept_options, options_of, receipt_of_check
+from indoubt.explorer.shards import Shard, merge_reports, parse_shard, read_shards
+from indoubt.history.inputs import InputError, suggest
 from indoubt.history.report import Report
 from indoubt.history.schedule import Origin, Schedule, read_schedule
 from indoubt.reports.files import is_findings_file, save_report
@@ -29,17 +36,23 @@ def check(
     schedule: str | os.PathLike[str] | None = None,
     cold: bool = False,
     unguarded: bool = False,
+    prune: Pruning = "sound",
+    shard: str | None = None,
+    cluster: str | None = None,
     out: str | os.PathLike[str] = ".indoubt",
 ) -> Report:
     """Crash-test the agent of a contract, or of the contract in a folder. A bad contract raises InputError."""
     written = None if schedule is None else read_schedule(Path(schedule))[0]
     options = Options(depth=depth, max_runs=max_runs, jobs=jobs, schedule=written, cold=cold, unguarded=unguarded)
+    if prune not in get_args(Pruning):
+        raise InputError(f"prune: {suggest(prune, get_args(Pruning))}")
+    options = replace(options, prune=prune, shard=None if shard is None else parse_shard(shard), cluster=cluster)
     return check_and_save(load_contract(Path(path)), options, Path(out))
 
 
 def prepare_replay(path: Path, contract_path: Path | None, options: Options) -> tuple[Contract, Options]:
     schedule, origin = read_schedule(path)
-    options = replace(options, schedule=schedule, shrinks=False)
+    options = replace(options, schedule=schedule, is_replay=True)
     if contract_path is not None:
         return load_contract(contract_path), options
     contract = contract_from(origin, path.parent)
@@ -56,13 +69,42 @@ def make_results_folder(out: Path) -> Path:
     return out
 
 
-def check_and_save(contract: Contract, options: Options, out: Path, progress: Progress = lambda *_: None) -> Report:
+def check_and_save(
+    contract: Contract, options: Options, out: Path, progress: Progress = lambda *_: None, *, resumes: bool = True
+) -> Report:
+    if options.schedule is not None and (options.shard or options.cluster):
+        raise InputError("--schedule runs one schedule, here; it does not go with --shard or --cluster")
     origin = _origin(contract, options, make_results_folder(out).resolve())
-    report = run_check(contract, replace(options, regressions=_saved_failures(out, origin)), progress)
-    if options.shrinks:  # a replay must not replace the receipt of the check that it came from
+    # Named for the check, so that several can share a folder.
+    mark = hashlib.sha256(msgspec.json.encode([origin, options.shard])).hexdigest()[:8]
+    progress_file = out / f"progress-{mark}.jsonl"
+    if not resumes:
+        progress_file.unlink(missing_ok=True)
+    # A shard has its own schedules, and would count another's saved failures a second time.
+    regressions = () if options.shard else _saved_failures(out, origin)
+    report = run_check(contract, replace(options, regressions=regressions, progress_file=progress_file), progress)
+    if options.shard:
+        (number, total), here = options.shard, _origin(contract, options, Path.cwd())
+        kept = kept_options(options)
+        Shard(number=number, of=total, title=contract.folder.name, origin=here, options=kept, report=report).write(out)
+    return _save(report, out, contract.folder.name, origin, options)
+
+
+def merge_and_save(places: list[Path], out: Path) -> Report:
+    shards = read_shards(places)
+    first, folder = shards[0], make_results_folder(out).resolve()
+    paths = {name: getattr(first.origin, name) for name in ("contract", "program", "folder")}
+    moved = {name: os.path.relpath(path, folder) for name, path in paths.items() if path is not None}
+    options = options_of(first.options | {"shard": None})
+    report = merge_reports([shard.report for shard in shards])
+    return _save(report, out, first.title, msgspec.structs.replace(first.origin, **moved), options)
+
+
+def _save(report: Report, out: Path, title: str, origin: Origin, options: Options) -> Report:
+    if not options.is_replay:  # a replay must not replace the receipt of the check that it came from
         receipt_of_check(report, origin, options).write(out / "receipt.json")
     flags = [flag for flag, is_set in (("--cold", options.cold), ("--unguarded", options.unguarded)) if is_set]
-    save_report(report, out, contract.folder.name, origin, [*_own_command(), "replay", *flags], grade)
+    save_report(report, out, title, origin, [*_own_command(), "replay", *flags], grade)
     return report
 
 

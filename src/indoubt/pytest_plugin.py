@@ -40,7 +40,7 @@ class CheckItem(pytest.Item):
         import hashlib
 
         from indoubt.api import check, check_and_save, prepare_replay
-        from indoubt.explorer.check import Options
+        from indoubt.explorer.options import Options
         from indoubt.history.inputs import InputError
         from indoubt.reports.terminal import render_plain
 

@@ -12,7 +12,8 @@ from support import REFUND, SPECIMENS, TIMEOUT_BEFORE
 
 from indoubt.contract.load import load_contract
 from indoubt.explorer.baseline import learn_baseline
-from indoubt.explorer.check import Options, open_pool
+from indoubt.explorer.options import Options
+from indoubt.explorer.pool import open_pool
 from indoubt.history.record import History
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.history.timeline import normalise

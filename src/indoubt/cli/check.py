@@ -1,15 +1,17 @@
-"""`indoubt check`, `replay` and `grade`."""
+"""`indoubt check`, `merge`, `replay` and `grade`."""
 
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from indoubt.api import check_and_save, prepare_replay
+from indoubt.api import check_and_save, merge_and_save, prepare_replay
 from indoubt.checker import grade
 from indoubt.cli import INCONCLUSIVE
 from indoubt.contract.load import contract_for_command, load_contract
 from indoubt.contract.model import Contract
-from indoubt.explorer.check import Options, inconclusive
+from indoubt.explorer.check import inconclusive
+from indoubt.explorer.options import Options
+from indoubt.explorer.shards import parse_shard
 from indoubt.explorer.tally import Tally
 from indoubt.history.inputs import InputError
 from indoubt.history.record import DamagedHistoryError, read_history
@@ -33,13 +35,21 @@ def check(args: Namespace) -> int:
         max_runs=args.max_runs,
         random_runs=args.random,
         seed=args.seed,
+        prune=args.prune,
+        shard=None if args.shard is None else parse_shard(args.shard),
         jobs=args.jobs,
+        cluster=args.cluster,
         schedule=read_schedule(Path(args.schedule))[0] if args.schedule else None,
         cold=args.cold,
         unguarded=args.unguarded,
         keep_payloads=args.keep_payloads,
     )
-    return _show(check_with_progress(contract, options, Path(args.out)), args, timeline=bool(args.schedule))
+    report = check_with_progress(contract, options, Path(args.out), resumes=not args.fresh)
+    return _show(report, args, timeline=bool(args.schedule))
+
+
+def merge(args: Namespace) -> int:
+    return _show(merge_and_save([Path(place) for place in args.places], Path(args.out)), args)
 
 
 def replay(args: Namespace) -> int:
@@ -58,9 +68,9 @@ def grade_history(args: Namespace) -> int:
     return _show(tally.report(), args)
 
 
-def check_with_progress(contract: Contract, options: Options, out: Path) -> Report:
+def check_with_progress(contract: Contract, options: Options, out: Path, *, resumes: bool = True) -> Report:
     with Terminal(stderr=True).progress() as progress:
-        return check_and_save(contract, options, out, progress)
+        return check_and_save(contract, options, out, progress, resumes=resumes)
 
 
 def _show(report: Report, args: Namespace, *, timeline: bool = False) -> int:

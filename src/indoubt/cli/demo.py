@@ -8,7 +8,7 @@ from pathlib import Path
 import indoubt
 from indoubt.cli.check import check_with_progress
 from indoubt.contract.load import load_contract
-from indoubt.explorer.check import Options
+from indoubt.explorer.options import Options
 from indoubt.history.inputs import InputError
 from indoubt.reports.terminal import Terminal
 

@@ -9,8 +9,8 @@ import msgspec
 
 from indoubt.cli import INCONCLUSIVE
 from indoubt.contract.drafting import Observation, draft_contract
-from indoubt.explorer.check import Options
 from indoubt.explorer.discovery import watch_one_run
+from indoubt.explorer.options import Options
 from indoubt.history.events import Blocked, Unserved, WorkerExit
 from indoubt.history.inputs import InputError
 from indoubt.reports.terminal import Terminal

@@ -37,6 +37,18 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--random", type=at_least(0), default=0, metavar="N", help="then N deeper random schedules")
     check.add_argument("--seed", default="default", help="for --random")
     check.add_argument("--schedule", metavar="FILE", help="run this schedule instead of exploring")
+    check.add_argument(
+        "--prune",
+        choices=["sound", "likely", "none"],
+        default="sound",
+        help="skip schedules that cannot differ from another (the default), also those unlikely to, or none",
+    )
+    check.add_argument("--cluster", metavar="ADDRESS", help="run the schedules on this Dask scheduler's workers")
+    check.add_argument("--shard", metavar="I/N", help="run part I of N, from 1; `indoubt merge` joins the parts")
+    check.add_argument("--fresh", action="store_true", help="do not resume an interrupted check")
+
+    merge = add("merge", "check:merge", "join the shards of a check into one report")
+    merge.add_argument("places", nargs="+", metavar="PATH", help="shard files, or folders that hold them")
 
     replay = add("replay", "check:replay", "run one saved schedule, and show its timeline")
     replay.add_argument("schedule", metavar="SCHEDULE_FILE")
@@ -95,10 +107,10 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
         command.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
         command.add_argument("--keep-payloads", action="store_true", help="store whole payloads in histories")
-    for command in (check, replay, grade):
+    for command in (check, merge, replay, grade):
         command.add_argument("--require", choices=["recovered"], help="also fail if a run stopped safely, unfinished")
         command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    for command in (check, replay, demo, study):
+    for command in (check, merge, replay, demo, study):
         command.add_argument("--out", default=".indoubt", metavar="DIR", help="where results go (default: .indoubt)")
     return parser
 
@@ -159,6 +171,7 @@ def _add_watch_commands(watch: argparse.ArgumentParser) -> None:
 
     run = add("run", "watch_run:run", "run the command after --, pass on its output and exit code, and write a receipt")
     run.add_argument("job")
+    run.add_argument("misplaced", nargs="*", help=argparse.SUPPRESS)
     run.add_argument("--every", metavar="DURATION", help="when the next run is due, for a job with no schedule")
     run.add_argument("--valid-for", metavar="DURATION", help="how long the result stays good")
     run.add_argument("--generation", help="default: $INDOUBT_GENERATION, or what the config's source says at the start")
@@ -167,7 +180,9 @@ def _add_watch_commands(watch: argparse.ArgumentParser) -> None:
     audit = add("audit", "watch:audit", "say what state each expected job is in")
     audit.epilog = "Exit codes: 0 every job is OK or not due, 1 otherwise, 2 bad usage."
     audit.add_argument("receipts", nargs="?", metavar="RECEIPTS", help="a JSON Lines file (default: the database)")
-    audit.add_argument("--expect", action="append", default=[], metavar="A,B,C", help="jobs, besides the config's")
+    audit.add_argument(
+        "--expect", action="append", default=[], metavar="A,B,C", help="these jobs, and those of a --config"
+    )
     audit.add_argument("--clock", metavar="CLOCK", help="system, database, or a URL whose Date header is believed")
     audit.add_argument("--doubt-limit", metavar="DURATION", help="how long an effect may be in doubt (default: 15m)")
     audit.add_argument("--quick", action="store_true", help="in a database, rely on the last full check of the seals")

@@ -3,11 +3,19 @@
 import importlib.util
 import time
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from indoubt.api import make_results_folder
-from indoubt.explorer.check import Options, run_check
-from indoubt.explorer.receipt import Receipt, contract_from, find_differences, read_receipt, receipt_of_check
+from indoubt.explorer.check import run_check
+from indoubt.explorer.receipt import (
+    Receipt,
+    contract_from,
+    find_differences,
+    options_of,
+    read_receipt,
+    receipt_of_check,
+)
 from indoubt.history.inputs import InputError
 from indoubt.history.schedule import Origin
 from indoubt.reports.page import render_html
@@ -49,8 +57,8 @@ def verify(args: Namespace) -> int:
     stored = read_receipt(path)
     if stored.kind == "check":
         origin = stored.origin or Origin()
-        program = origin.program and str(path.parent.resolve() / origin.program)
-        options = Options(schedule=stored.schedule, program=program, **stored.options)
+        options = options_of(stored.options, stored.schedule)
+        options = replace(options, program=origin.program and str(path.parent.resolve() / origin.program))
         fresh = receipt_of_check(run_check(contract_from(origin, path.parent), options), origin, options)
     elif (stored.results.get("database") == "postgresql") != bool(args.db):
         raise InputError(

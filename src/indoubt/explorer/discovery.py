@@ -9,7 +9,8 @@ from typing import Any
 
 from indoubt.contract.load import build_contract
 from indoubt.contract.model import Contract
-from indoubt.explorer.check import Options, open_pool
+from indoubt.explorer.options import Options
+from indoubt.explorer.pool import open_pool
 from indoubt.history.schedule import Schedule
 from indoubt.runner.run import Outcome, Plan
 

@@ -1,13 +1,8 @@
-"""The points in a history where a further fault could strike, and the schedules that follow from them."""
+"""The points in a history where a further fault could strike."""
 
-import bisect
-import itertools
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple, cast
-
-import msgspec
 
 from indoubt.contract.model import Contract
 from indoubt.explorer.strikes import Strike, strikes_at
@@ -22,40 +17,15 @@ from indoubt.history.events import (
     WorkerStart,
 )
 from indoubt.history.record import History
-from indoubt.history.schedule import EventName, Fault, Schedule
+from indoubt.history.schedule import EventName, Fault
 
 
 class Point(NamedTuple):
     address: Fault  # all but the kind, phase and status
     strikes: list[Strike]
-
-
-class Frontier:
-    """The schedules one fault deeper than some finished runs. They are counted without being built."""
-
-    def __init__(self, contract: Contract, *, owns_clock: bool = True) -> None:
-        self._contract, self._owns_clock = contract, owns_clock
-        self._points: dict[int, list[tuple[Schedule, Point]]] = {}
-
-    def extend(self, position: int, history: History) -> None:
-        points = sorted(find_points(history, self._contract, self._owns_clock), key=lambda p: -len(p.strikes))
-        self._points[position] = [(history.schedule, point) for point in points]
-
-    def take(self, most: int, seed: str = "") -> tuple[list[Schedule], int]:
-        """Up to `most` schedules, and how many were left out. A seeded sample spreads them over all points."""
-        points = [point for position in sorted(self._points) for point in self._points[position]]
-        starts = [0, *itertools.accumulate(len(point.strikes) for _, point in points)]
-        total = starts[-1]
-        chosen = range(total) if total <= most else sorted(random.Random(seed).sample(range(total), most))
-        schedules: dict[tuple[bytes, ...], Schedule] = {}
-        for number in chosen:
-            at = bisect.bisect_right(starts, number) - 1
-            parent, point = points[at]
-            fault = msgspec.structs.replace(point.address, **point.strikes[number - starts[at]])
-            schedule = Schedule(parent.seed, [*parent.faults, fault])
-            # Concurrent requests can yield the same faults in either order.
-            schedules.setdefault(schedule.fingerprint(), schedule)
-        return list(schedules.values()), total - len(chosen)
+    seq: int
+    is_call: bool = False
+    is_lookup: bool = False
 
 
 def find_points(history: History, contract: Contract, owns_clock: bool) -> Iterator[Point]:
@@ -85,11 +55,12 @@ def find_points(history: History, contract: Contract, owns_clock: bool) -> Itera
         if isinstance(event, Outbound):
             # By identity where there are several, so that a race cannot move the fault to another write.
             by_identity = bool(event.identity) and len(identities[event.route]) > 1
-            yield Point(ordinals.address(event, by_identity), strikes)
+            yield Point(ordinals.address(event, by_identity), strikes, event.seq, True, event.role == "lookup")
         elif strikes:
             branch = event.branch if isinstance(event, BranchJoin) else None
             name = cast(EventName, event.name)
-            yield Point(Fault(event=name, ordinal=ordinals.of[name, branch], kind="crash", branch=branch), strikes)
+            address = Fault(event=name, ordinal=ordinals.of[name, branch], kind="crash", branch=branch)
+            yield Point(address, strikes, event.seq, is_call=name == "model.request")
 
 
 class _Ordinals:

@@ -3,15 +3,20 @@
 import os
 import shutil
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
-from indoubt.runner.lane import Chore, Lane
+from indoubt.contract.model import Contract
+from indoubt.explorer.options import Options
+from indoubt.history.inputs import InputError
+from indoubt.history.schedule import Schedule
+from indoubt.runner.lane import Chore, Lane, NoNamespaceError
+from indoubt.runner.program import resolve_program
 from indoubt.runner.run import Outcome, Plan, Run
-from indoubt.runner.setup import Setup
+from indoubt.runner.setup import Setup, make_scratch
 
 # A run that sleeps in real time lends its core to another, up to these limits.
 LANES_PER_CORE = 16
@@ -67,14 +72,16 @@ class Pool:
 
     def map(self, plans: Iterable[Plan]) -> Iterator[tuple[int, Outcome]]:
         """Each plan's position and outcome, as it finishes."""
-        pending = deque(enumerate(plans))
+        pending = enumerate(plans)
         running: dict[Future[Outcome], int] = {}
         finished: list[tuple[int, Outcome]] = []
-        while pending or running or finished:
-            while pending and len(running) < min(self._cores + len(self._asleep), self._most_lanes):
-                index, plan = pending.popleft()
+        while True:
+            room = min(self._cores + len(self._asleep), self._most_lanes) - len(running)
+            for index, plan in islice(pending, max(0, room)):
                 running[self._threads.submit(self._run_anywhere, plan)] = index
             yield from finished
+            if not running:
+                return
             done = wait(running, timeout=0.05, return_when=FIRST_COMPLETED).done
             finished = [(running.pop(future), future.result()) for future in done]
 
@@ -127,3 +134,34 @@ class Pool:
             return Run(lane, plan, self._add_chore, on_sleep).perform()
         finally:
             on_sleep(False)
+
+
+def open_pool(contract: Contract, options: Options, *, isolate: bool = True) -> Pool:
+    program = resolve_program(contract, contract.agent.command, options.program)
+    setup = Setup(
+        contract=contract,
+        program=program,
+        scratch=make_scratch(),
+        cold=options.cold,
+        isolate=isolate,
+        unguarded=options.unguarded,
+        keep_payloads=options.keep_payloads,
+        recorded_program=options.program,
+        draft=options.draft,
+        written_events=frozenset(fault.event for fault in (options.schedule or Schedule()).faults),
+    )
+    pool = Pool(setup, options.jobs)
+    try:
+        pool.open()
+    except BaseException as error:
+        pool.close()
+        if not isinstance(error, NoNamespaceError):
+            raise
+        if program.is_python or options.unguarded:
+            return open_pool(contract, options, isolate=False)
+        raise InputError(
+            f"no guard can hold {contract.agent.command[0]!r} here: it is not Python, and this system refuses a "
+            f"network namespace ({error}). A crash test repeats writes hundreds of times. If the agent cannot "
+            "reach a real service, pass --unguarded"
+        ) from None
+    return pool

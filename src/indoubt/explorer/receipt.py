@@ -11,7 +11,7 @@ from msgspec import Struct
 from indoubt.checker import grade
 from indoubt.contract.load import contract_for_command, load_contract
 from indoubt.contract.model import Contract
-from indoubt.explorer.check import Options
+from indoubt.explorer.options import Options
 from indoubt.history.inputs import InputError, read_text
 from indoubt.history.record import MAX_HISTORY_BYTES, History, Provenance
 from indoubt.history.report import Report
@@ -20,7 +20,7 @@ from indoubt.history.timeline import compare_timelines
 
 RECEIPT_VERSION = 1
 
-_KEPT_OPTIONS = ("depth", "max_runs", "random_runs", "seed", "shrinks", "cold", "unguarded")
+_KEPT_OPTIONS = ("depth", "max_runs", "random_runs", "seed", "prune", "shard", "cold", "unguarded")
 
 
 class Trace(Struct):
@@ -53,9 +53,19 @@ def read_receipt(path: Path) -> Receipt:
         receipt = msgspec.json.decode(read_text(path, MAX_HISTORY_BYTES), type=Receipt)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path}: not a whole receipt: {error}") from None
+    if receipt.options.pop("shrinks", None):  # as 0.1.0 wrote it, which pruned nothing
+        receipt.options["prune"] = "none"
     if receipt.version > RECEIPT_VERSION or not receipt.options.keys() <= set(_KEPT_OPTIONS):
         raise InputError(f"{path}: it is from a newer indoubt; upgrade to read it")
     return receipt
+
+
+def kept_options(options: Options) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _KEPT_OPTIONS}
+
+
+def options_of(kept: dict[str, Any], schedule: Schedule | None = None) -> Options:
+    return Options(schedule=schedule, **kept)
 
 
 def receipt_of_check(report: Report, origin: Origin, options: Options) -> Receipt:
@@ -67,7 +77,7 @@ def receipt_of_check(report: Report, origin: Origin, options: Options) -> Receip
         results={"verdict": report.verdict, "codes": sorted({finding.code for finding in report.findings})},
         traces={name: Trace.of(history) for name, history in histories.items()},
         origin=origin,
-        options={name: getattr(options, name) for name in _KEPT_OPTIONS},
+        options=kept_options(options),
         schedule=options.schedule,
     )
 

@@ -7,12 +7,12 @@ import msgspec
 from indoubt.explorer.tally import as_finding, kind_of
 from indoubt.history.record import History
 from indoubt.history.report import Finding, Grade
-from indoubt.history.schedule import Schedule
+from indoubt.history.schedule import Fingerprint, Schedule
 
 RunAll = Callable[[list[Schedule]], Iterator[tuple[int, History, Grade]]]
 
 
-def shrink(finding: Finding, run_all: RunAll, tried: set[tuple[bytes, ...]]) -> Finding:
+def shrink(finding: Finding, run_all: RunAll, tried: set[Fingerprint]) -> Finding:
     """`tried` holds schedules that have run already, and so are known to be no smaller example."""
     while True:
         options = {schedule.fingerprint(): schedule for schedule in _smaller(finding.schedule)}

@@ -1,5 +1,6 @@
 """Adds graded runs up, and keeps the best example of each finding."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -8,6 +9,9 @@ from indoubt.history.record import History
 from indoubt.history.report import WORST_FIRST, Finding, Grade, GradedRun, Remark, Report, Verdict, Violation
 
 MAX_KEPT_RUNS = 10_000
+MAX_KEPT_BYTES = 8 * 2**20
+
+_VIOLATION_BYTES = 250
 
 Kind = tuple[str, str | None]
 
@@ -33,6 +37,7 @@ class Tally:
         )
         self.not_covered = 0
         self._runs: list[tuple[tuple[int, int], GradedRun]] = []
+        self._kept_bytes = 0
         self._matrix: dict[str, dict[Verdict, int]] = {}
         self._examples: dict[object, _Example] = {}
 
@@ -43,8 +48,7 @@ class Tally:
             row = self._matrix.setdefault(" ".join(filter(None, (fault.event, fault.kind, fault.phase))), {})
             row[grade.verdict] = row.get(grade.verdict, 0) + 1
         rank = len(history.schedule.faults), position
-        if len(self._runs) < MAX_KEPT_RUNS:
-            self._runs.append((rank, GradedRun(history, grade.verdict, grade.violations, grade.reasons)))
+        known = len(self._examples)
         for kind, violation in {kind_of(violation): violation for violation in reversed(grade.violations)}.items():
             self._keep(kind, _Example(rank, as_finding(violation, history)))
         for reason in grade.reasons:
@@ -52,6 +56,29 @@ class Tally:
             if grade.verdict == "contained_failure":
                 remark.kind = "half_done" if grade.half_done else "stuck" if grade.stuck else "stopped"
             self._keep((remark.kind, reason, None), _Example(rank, remark))
+        if self._has_room() or len(self._examples) > known:
+            self._keep_run(rank, GradedRun.of(history, grade.verdict, grade.violations, grade.reasons))
+
+    def absorb(self, part: Report) -> None:
+        """Add a shard's report. Every shard has the clean run, which counts once."""
+        repeats_clean = any(not run.schedule.faults for _, run in self._runs[:1])
+        for verdict, runs in part.verdicts.items():
+            self.verdicts[verdict] += runs
+        self.not_covered += part.not_covered
+        for name, cells in part.fault_matrix.items():
+            self._matrix[name] = dict(Counter(self._matrix.get(name)) + Counter(cells))
+        known = len(self._examples)
+        entries: list[Finding | Remark] = [*part.findings, *part.remarks]
+        for entry in entries:
+            kind = kind_of(entry) if isinstance(entry, Finding) else (entry.kind, entry.message, None)
+            entry.runs -= repeats_clean and not entry.schedule.faults and kind in self._examples
+            self._keep(kind, _Example((len(entry.schedule.faults), known), entry))
+        examples = [entry.schedule for entry in entries]
+        for run in part.graded_runs:
+            if repeats_clean and not run.schedule.faults:
+                self.verdicts[run.verdict] -= 1
+            elif self._has_room() or run.schedule in examples:
+                self._keep_run((len(run.schedule.faults), len(self._runs)), run)
 
     def report(self) -> Report:
         examples = sorted(self._examples.values(), key=lambda example: example.rank)
@@ -67,9 +94,34 @@ class Tally:
             fault_matrix=dict(sorted(self._matrix.items())),
         )
 
+    def _has_room(self) -> bool:
+        return len(self._runs) < MAX_KEPT_RUNS and self._kept_bytes < MAX_KEPT_BYTES
+
+    def _keep_run(self, rank: tuple[int, int], run: GradedRun) -> None:
+        self._runs.append((rank, run))
+        self._kept_bytes += len(run.packed_events) + _VIOLATION_BYTES * len(run.violations)
+
     def _keep(self, kind: object, example: _Example) -> None:
         if known := self._examples.get(kind):
-            runs = known.entry.runs + 1
+            runs = known.entry.runs + example.entry.runs
             example = min(known, example, key=lambda candidate: candidate.rank)
             example.entry.runs = runs
         self._examples[kind] = example
+
+
+def next_step(report: Report) -> str:
+    """The narrowest thing that is worth verifying next."""
+    if report.findings:
+        return f"fix {report.findings[0].code}, and run its replay until it exits 0"
+    if report.verdict == "inconclusive":
+        return "clear up the first inconclusive remark"
+    if report.left_out:
+        return f"the rest of this depth, with --max-runs {report.runs + report.left_out}"
+    if report.shard:
+        return "the other shards, and then `indoubt merge`"
+    if report.skipped.get("rejoined"):
+        return "the schedules that were skipped as unlikely, with --prune sound"
+    effects = report.history.contract.effects if report.history else {}
+    if keyed := [name for name, effect in effects.items() if effect.honours_keys]:
+        return f"that the real service honours the key of {keyed[0]}, which this pass assumes"
+    return f"one more fault, with --depth {report.depth + 1}" if report.depth else "every single fault, with --depth 1"

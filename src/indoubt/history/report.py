@@ -1,11 +1,13 @@
 """What the checker concludes about one run, and what a check concludes about them all."""
 
+import zlib
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
-from indoubt.history.events import Identity
-from indoubt.history.record import History
+from indoubt.history.events import AnyEvent, Identity
+from indoubt.history.record import History, Terms
 from indoubt.history.schedule import Schedule
 
 REPORT_VERSION = 1
@@ -55,6 +57,7 @@ Code = Literal[
     "REVOCATION_REGISTRY",
     "QUEUE_MISMATCH",
 ]
+Skip = Literal["same_state", "rejoined"]
 WORST_FIRST: tuple[Verdict, ...] = ("unrecoverable", "inconclusive", "contained_failure", "recovered")
 
 
@@ -102,11 +105,28 @@ class Remark(Struct, kw_only=True):
 
 
 class GradedRun(Struct):
-    history: History
+    """Its events are packed, since a check keeps thousands."""
+
+    terms: Terms
+    schedule: Schedule
+    packed_events: bytes
     verdict: Verdict
     violations: list[Violation]
     reasons: list[str]
     name: str | None = None  # for one that is not named by its schedule
+
+    @classmethod
+    def of(cls, history: History, verdict: Verdict, violations: list[Violation], reasons: list[str]) -> "GradedRun":
+        packed = zlib.compress(msgspec.json.encode(history.events), 3)
+        return cls(history.contract, history.schedule, packed, verdict, violations, reasons)
+
+    @property
+    def history(self) -> History:
+        try:
+            events = msgspec.json.decode(zlib.decompress(self.packed_events), type=list[AnyEvent])
+        except zlib.error as error:
+            raise ValueError(f"a run's events are damaged ({error})") from None
+        return History(contract=self.terms, schedule=self.schedule, events=events)
 
 
 class Report(Struct, kw_only=True):
@@ -119,6 +139,8 @@ class Report(Struct, kw_only=True):
     notes: list[str] = []
     depth: int = 0
     left_out: int = 0  # known schedules that `--max-runs` had no room for
+    skipped: dict[Skip, int] = {}  # schedules that were pruned, by the reason
+    shard: str | None = None
     not_covered: int = 0  # explored schedules with a fault that never fired
     fault_matrix: dict[str, dict[Verdict, int]] = {}  # by the kind of each run's last fault
     next_step: str = ""
@@ -130,7 +152,7 @@ class Report(Struct, kw_only=True):
     history: History | None = None  # the clean run, or the one run that was asked for
     history_file: str | None = None
     agent_output: str = ""  # shown on the terminal when the clean run fails, and never stored
-    graded_runs: list[GradedRun] = []  # the first 10,000
+    graded_runs: list[GradedRun] = []  # as many of the first as fit
     html_file: str | None = None
     headline: str | None = None  # where the verdict alone would mislead, as in a study with broken controls
 

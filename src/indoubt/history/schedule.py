@@ -54,11 +54,14 @@ class Fault(Struct, kw_only=True, omit_defaults=True):
         )
 
 
+Fingerprint = tuple[bytes, ...]
+
+
 class Schedule(Struct):
     seed: str = "default"
     faults: list[Fault] = []
 
-    def fingerprint(self) -> tuple[bytes, ...]:
+    def fingerprint(self) -> Fingerprint:
         return tuple(sorted(msgspec.json.encode(fault, order="sorted") for fault in self.faults))
 
 

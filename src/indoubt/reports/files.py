@@ -28,6 +28,11 @@ def save_report(
     judge: Callable[[History], Grade],
 ) -> None:
     """Also fills in the report's file names and replay commands."""
+
+    def save_history(stem: str, history: History) -> str:
+        write_history(path := folder / f"{stem}.history.jsonl", annotate(history), summarise(history, judge(history)))
+        return str(path)
+
     entries: list[Finding | Remark] = [*report.findings, *(each for each in report.remarks if each.schedule.faults)]
     for entry in entries:
         # Named for its content, so that a later check, or another agent's, never changes what a command replays.
@@ -38,15 +43,9 @@ def save_report(
         write_schedule(Path(entry.schedule_file), entry.schedule, origin)
         entry.replay = shlex.join([*replay_command, entry.schedule_file])
         if isinstance(entry, Finding):
-            entry.history_file = str(folder / f"{stem}.history.jsonl")
-            write_history(
-                Path(entry.history_file), annotate(entry.history), summarise(entry.history, judge(entry.history))
-            )
+            entry.history_file = save_history(stem, entry.history)
     if report.history is not None:
-        report.history_file = str(folder / f"{'last' if report.history.schedule.faults else 'clean'}.history.jsonl")
-        write_history(
-            Path(report.history_file), annotate(report.history), summarise(report.history, judge(report.history))
-        )
+        report.history_file = save_history("last" if report.history.schedule.faults else "clean", report.history)
     report.html_file = str(folder / "report.html")
     Path(report.html_file).write_text(render_html(report, title), encoding="utf-8")
     (folder / "summary.md").write_text(render_markdown(report), encoding="utf-8")

@@ -11,7 +11,7 @@ def render_junit(report: Report, title: str) -> bytes:
     suite = Element("testsuite", name=one_line(title), time=str(report.seconds))
     replays = {(finding.code, finding.effect): finding.replay for finding in report.findings}
     for run in report.graded_runs:
-        name = one_line(run.name or describe_schedule(run.history.schedule))
+        name = one_line(run.name or describe_schedule(run.schedule))
         case = SubElement(suite, "testcase", classname=one_line(f"indoubt.{title}"), name=name)
         if run.violations:
             first = run.violations[0]

@@ -7,6 +7,11 @@ from indoubt.reports.advice import fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
 from indoubt.reports.text import count, one_line, printable
 
+_SKIPS = {
+    "same_state": "they go on from the same files and service state as others, and so cannot differ",
+    "rejoined": "their last fault comes after the agent is back on its clean path, and so is unlikely to differ",
+}
+
 
 def headline(report: Report) -> str:
     if report.headline:
@@ -21,13 +26,17 @@ def headline(report: Report) -> str:
     }.get(report.verdict, "The evidence cannot decide, so this is not a pass.")
 
 
+def skips(report: Report) -> list[str]:
+    return [f"Skipped {count(number, 'schedule')}: {_SKIPS[why]}." for why, number in report.skipped.items()]
+
+
 def coverage(report: Report) -> str:
     depth = f", with up to {count(report.depth, 'fault')} in each" if report.depth else ""
     gaps = [f"{count(report.left_out, 'schedule')} left out by --max-runs"] * bool(report.left_out)
     gaps += [f"{count(report.not_covered, 'schedule')} with a fault that never fired"] * bool(report.not_covered)
     text = f"{count(report.runs, 'run')}{depth}, in {report.seconds:.1f} s."
     return (
-        text
+        " ".join([*[f"Shard {report.shard}:"] * bool(report.shard), text, *skips(report)])
         + (f" Not covered: {' and '.join(gaps)}." if gaps else "")
         + (f" Verify next: {report.next_step}." if report.next_step else "")
     )

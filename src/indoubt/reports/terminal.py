@@ -14,6 +14,7 @@ from indoubt.history.record import History
 from indoubt.history.report import Finding, Remark, Report
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
+from indoubt.reports.summary import skips
 from indoubt.reports.text import count, one_line, printable
 
 MAX_REMARKS = 8
@@ -145,7 +146,10 @@ class Terminal:
         counts = ", ".join(f"{number:,} {name.replace('_', ' ')}" for name, number in report.verdicts.items() if number)
         depth = f" to depth {report.depth}" if report.depth else ""
         took = f" in {report.seconds:.1f} s" if report.seconds else ""
-        self.line(f"{count(report.runs, 'run')}{depth}{took}: {counts}.")
+        shard = f" of shard {report.shard}" if report.shard else ""
+        self.line(f"{count(report.runs, 'run')}{shard}{depth}{took}: {counts}.")
+        for line in skips(report):
+            self.line(line)
         if report.left_out:
             self.line(f"Left out by --max-runs: {count(report.left_out, 'schedule')}, and all that are deeper.")
         if report.not_covered:

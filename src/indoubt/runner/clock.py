@@ -13,7 +13,7 @@ class RunClock:
         self._shared_offset = shared_offset
         self._link = link
         self._bells = os.path.join(os.path.dirname(link.getsockname()), "bells")
-        self._offset = 0.0
+        self._offset = self.skipped = 0.0
         self._deadlines: dict[str, float] = {}  # by the name of the waiting thread's bell
         self.advance(shift_seconds)
         self._start = time.monotonic() + shift_seconds
@@ -21,17 +21,18 @@ class RunClock:
     def now(self) -> float:
         return time.monotonic() + self._offset - self._start
 
-    def save(self) -> tuple[float, float]:
-        return self._start, self.now()
+    def save(self) -> tuple[float, float, float]:
+        return self._start, self.now(), self.skipped
 
-    def restore(self, saved: tuple[float, float]) -> None:
+    def restore(self, saved: tuple[float, float, float]) -> None:
         """Go back to that moment, so that the times which earlier workers wrote down are still recent."""
-        self._start, now = saved
+        self._start, now, self.skipped = saved
         self._offset = self._start + now - time.monotonic()
         self.advance(0)
 
     def advance(self, seconds: float) -> None:
         self._offset += max(0.0, seconds)
+        self.skipped += max(0.0, seconds)
         # One aligned store; struct.pack_into would zero the bytes first, and a worker could read that.
         self._shared_offset[:] = struct.pack("d", self._offset)
 

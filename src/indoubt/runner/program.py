@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Program:
     is_python: bool = False  # and so held by the probe from its first line
     interpreter: list[str] = field(default_factory=list)  # with its options; empty unless a fork can stand for it
     entry: dict[str, Any] | None = None
+    found: str = ""  # what the first word resolved to
 
     @property
     def entry_package(self) -> str | None:
@@ -65,9 +66,9 @@ def resolve_program(contract: Contract, words: list[str], recorded: str | None =
     if not _PYTHON.fullmatch(Path(path).name):
         launcher = _shebang(path, contract)
         if not launcher or not _PYTHON.fullmatch(Path(launcher[0]).name):
-            return Program(command)
+            return Program(command, found=path)
         command = [*launcher, *command]
-    return _python_program([_behind_shim(command[0], contract.folder), *command[1:]])
+    return replace(_python_program([_behind_shim(command[0], contract.folder), *command[1:]]), found=path)
 
 
 def _find(name: str, contract: Contract) -> str:

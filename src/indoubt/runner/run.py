@@ -31,8 +31,8 @@ from indoubt.runner.notes import Notes
 from indoubt.runner.output import ClaimReader, Stream
 from indoubt.runner.patience import Patience
 from indoubt.runner.processes import Processes
-from indoubt.runner.savepoint import Savepoint
-from indoubt.runner.stage import Memory, Stage
+from indoubt.runner.savepoint import Savepoint, digest_state
+from indoubt.runner.stage import Stage
 from indoubt.runner.stillness import is_asleep
 from indoubt.runner.trigger import Job
 from indoubt.runner.worker import Worker
@@ -40,6 +40,7 @@ from indoubt.world.call import Lessons, Sighting
 from indoubt.world.gate import Gate
 from indoubt.world.injector import Injector
 from indoubt.world.journal import Journal
+from indoubt.world.memory import Memory
 from indoubt.world.model.stand_in import ModelStandIn
 from indoubt.world.reactor import Reactor
 from indoubt.world.wire import Wire
@@ -184,7 +185,8 @@ class Run:
         ):
             return
         events, memory = list(self._journal.events), pickle.dumps(self._memory)
-        self._savepoints.append(Savepoint(workers, events, memory, files, self._clock.save(), self._deadline))
+        state = digest_state(self._contract, self._memory, files, workers, self._clock.skipped)
+        self._savepoints.append(Savepoint(workers, events, memory, files, self._clock.save(), self._deadline, state))
 
     def _run_workers(self) -> RunEnd:
         while self._started <= self._contract.agent.restarts:

@@ -3,18 +3,23 @@
 A deeper schedule that starts with the same faults can go on from here, and need not run the same workers again.
 """
 
+import hashlib
 import os
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from indoubt.contract.model import Contract
 from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Schedule
 from indoubt.world.injector import Injector
 from indoubt.world.journal import Journal
+from indoubt.world.memory import Memory
 
 MAX_SAVED_BYTES = 4 * 1024 * 1024
+
+_EVENT_BYTES = 300
 
 Files = list[tuple[str, os.stat_result, bytes | None]]  # folders have no content, and come before what they hold
 
@@ -25,12 +30,34 @@ class Savepoint:
     events: list[AnyEvent]
     stand_ins: bytes
     files: Files
-    clock: tuple[float, float]
+    clock: tuple[float, float, float]
     deadline: float | None
+    state: str | None  # equal for two runs only if their next workers would meet the same
 
     @property
     def size(self) -> int:
-        return len(self.stand_ins) + sum(len(content or b"") for _, _, content in self.files)
+        return (
+            len(self.stand_ins)
+            + _EVENT_BYTES * len(self.events)
+            + sum(len(content or b"") for _, _, content in self.files)
+        )
+
+
+def digest_state(contract: Contract, memory: Memory, files: Files, workers: int, waited: float) -> str | None:
+    """None where the very moment of each event matters."""
+    if contract.agent.deadline or any(effect.settle or effect.key_lifetime for effect in contract.effects.values()):
+        return None
+    # An agent that has written nothing down cannot tell how long the one before it waited, or quote its replies.
+    can_recall = any("/" in name for name, _, _ in files) or bool(memory.lessons.volatile_fields)
+    state = (
+        workers,
+        round(waited) if can_recall else None,
+        sorted((name, status.st_mode, hashlib.sha256(content or b"").digest()) for name, status, content in files),
+        sorted((name, records) for name, desk in memory.desks.items() if (records := desk.records.residue())),
+        [service.residue() for service in memory.services.values()],
+        memory.model.residue(can_recall),
+    )
+    return hashlib.sha256(repr(state).encode()).hexdigest()
 
 
 def latest_for(schedule: Schedule, savepoints: Sequence[Savepoint]) -> Savepoint | None:

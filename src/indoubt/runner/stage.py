@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 
 from indoubt.contract.model import FUNCTIONS, MODEL, McpServer, Service
@@ -14,34 +13,21 @@ from indoubt.runner.mcp_servers import HttpServer, RelayRequest, start_session
 from indoubt.runner.output import Stream
 from indoubt.runner.processes import Processes
 from indoubt.runner.upstreams import fresh_upstream, run_command
-from indoubt.world.call import Lessons
 from indoubt.world.desk import Desk
 from indoubt.world.functions import FunctionCaller
 from indoubt.world.gate import Gate, forward, name_for_host
 from indoubt.world.http import Connection, Request, Server
-from indoubt.world.journal import Journal
 from indoubt.world.mcp.stdio import StdioSession
 from indoubt.world.mcp.streamable import StreamableProxy
 from indoubt.world.mcp.tools import Tools
-from indoubt.world.model.stand_in import ModelStandIn, dialect_of
+from indoubt.world.memory import Memory
+from indoubt.world.model.stand_in import dialect_of
 from indoubt.world.reactor import Reactor
 from indoubt.world.service import ServiceStandIn
 from indoubt.world.upstream import UpstreamStandIn
 from indoubt.world.wire import Wire
 from indoubt.world.witness import Witness
 from indoubt.world.workflow import WorkflowEvents
-
-
-@dataclass
-class Memory:
-    """All that the world remembers of a run. A savepoint keeps a copy."""
-
-    journal: Journal
-    lessons: Lessons
-    model: ModelStandIn
-    desks: dict[str, Desk]
-    services: dict[str, ServiceStandIn]
-    model_host: str | None = None  # only `init` learns one
 
 
 class Stage:

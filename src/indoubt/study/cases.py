@@ -13,7 +13,8 @@ import msgspec
 
 from indoubt.contract.load import build_contract
 from indoubt.contract.model import Contract
-from indoubt.explorer.check import Options, open_pool
+from indoubt.explorer.options import Options
+from indoubt.explorer.pool import open_pool
 from indoubt.explorer.provenance import describe_agent, digest_file
 from indoubt.history.inputs import InputError
 from indoubt.history.record import History, Provenance

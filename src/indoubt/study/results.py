@@ -34,7 +34,7 @@ def as_report(receipt: Receipt, seconds: float) -> Report:
         tally.add(trace.history, grade(trace.history), position)
     report, results = tally.report(), receipt.results
     for run in report.graded_runs:
-        run.name = run.history.schedule.seed
+        run.name = run.schedule.seed
     report.graded_runs.sort(key=lambda run: list(CASES).index(run.name or ""))
     expected = sum(case["as_expected"] for case in results["cases"])
     caught = sum(forgery["expected"] in forgery["codes"] for forgery in results["forgeries"])

@@ -66,6 +66,13 @@ class Records:
             self.by_key[effect, key] = record
         return record
 
+    def residue(self) -> list[object]:
+        """All that a later answer can depend on, apart from when each was made."""
+        return [
+            (each.id, each.effect, each.digest, each.key, each.deletes, [change.id for change in each.changes])
+            for each in self.by_id.values()
+        ]
+
     def rename(self, record: Record, public_id: str) -> None:
         self.by_id[public_id] = self.by_id.pop(record.id)
         record.bare_id, record.id = record.id, public_id

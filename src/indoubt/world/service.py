@@ -59,6 +59,9 @@ class ServiceStandIn:
             write.effect.max_attempts,
         )
 
+    def residue(self) -> object:
+        return self._last_sent, {path: [each.id for each in changes] for path, changes in self._changes.items()}
+
     def answer_write(self, write: Write, request: Request) -> Answer:
         seq, record = write.event.seq, self.desk.earlier(write)
         if record is not None and record.digest != write.event.digest:

@@ -25,7 +25,7 @@ _RUNS_PER_PACK = 40
 def render_html(report: Report, title: str) -> str:
     runs = list(report.graded_runs)
     findings = [_finding(finding, runs) for finding in report.findings]
-    numbers = {run.history.schedule.fingerprint(): number for number, run in enumerate(runs) if run.name is None}
+    numbers = {run.schedule.fingerprint(): number for number, run in enumerate(runs) if run.name is None}
     data = {
         "title": title,
         "verdict": report.verdict,
@@ -50,10 +50,11 @@ def render_html(report: Report, title: str) -> str:
 
 
 def _finding(finding: Finding, runs: list[GradedRun]) -> dict[str, Any]:
-    number = next((number for number, run in enumerate(runs) if run.history is finding.history), None)
+    number = next((number for number, run in enumerate(runs) if run.schedule == finding.schedule), None)
     if number is None:  # it came from shrinking
         number = len(runs)
-        runs.append(GradedRun(finding.history, "unrecoverable", [finding], [], "Smallest case"))
+        runs.append(GradedRun.of(finding.history, "unrecoverable", [finding], []))
+        runs[-1].name = "Smallest case"
     story = [[event.actor, _words(event, finding.history), event.seq == finding.seq] for event in tell_story(finding)]
     return {
         "code": finding.code,
@@ -70,7 +71,7 @@ def _finding(finding: Finding, runs: list[GradedRun]) -> dict[str, Any]:
 
 def _index_entry(run: GradedRun, numbers: dict[tuple[bytes, ...], int]) -> list[object]:
     """Its verdict, the run that it is one fault deeper than, and its row and column in that run's matrix."""
-    schedule = run.history.schedule
+    schedule = run.schedule
     if run.name is not None or not schedule.faults:
         return [run.verdict, None, run.name or "The clean run", ""]
     parent = numbers.get(Schedule(schedule.seed, schedule.faults[:-1]).fingerprint())

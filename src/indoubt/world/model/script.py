@@ -58,6 +58,10 @@ class Script:
             calls += [] if index in place.done else [ToolUse(f"call_s{position}p{index}n{serial}", call.tool, args)]
         return Move(serial, calls=calls)
 
+    def residue(self) -> object:
+        """Without the serial number: ids and wordings are new either way."""
+        return self._openings, self._next_opening
+
     def _output(self, conversation: Conversation, position: int, output: dict[str, Any]) -> Move:
         """As JSON text, or through the tool that the framework added to receive it."""
         scripted = {call.tool for step in self._steps for call in step.calls}

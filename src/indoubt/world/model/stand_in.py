@@ -55,6 +55,9 @@ class ModelStandIn:
 
         return Call.at_once(event, answer)
 
+    def residue(self, can_recall: bool) -> object:
+        return self.script and self.script.residue(), self._past if can_recall else None
+
     def _move(self, dialect: Dialect, request: Request, conversation: Conversation) -> tuple[Move, Response]:
         if self._draft is not None:
             return self._draft.answer(dialect, request, conversation)
