@@ -72,7 +72,7 @@ class Desk:
 
     def commit(self, write: Write, given_id: str | None = None) -> Record:
         label = write.name if write.name in self.effects else "record"
-        record = self.records.add(label, write.name, write.event.identity, write.payload, write.key, given_id)
+        record = self.records.add(label, write.event, write.name, write.payload, write.key, given_id)
         spelling = write.effect.reply.get(write.effect.id_field) if isinstance(write.effect.reply, dict) else None
         if given_id is None and isinstance(spelling, str) and "{id}" in spelling:
             self.records.rename(record, fill(spelling, record.shown()))  # claims list the id that the agent saw

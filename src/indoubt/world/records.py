@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from indoubt.history.events import Identity
+from indoubt.history.events import Identity, Outbound
 from indoubt.history.inputs import suggest
 from indoubt.world.call import UnservedError
 from indoubt.world.payload import Payload, digest, field_text
@@ -49,18 +49,13 @@ class Records:
         self._copies: dict[str, int] = {}
 
     def add(
-        self,
-        label: str,
-        effect: str,
-        identity: Identity,
-        payload: Payload,
-        key: str | None,
-        given_id: str | None = None,
+        self, label: str, write: Outbound, effect: str, payload: Payload, key: str | None, given_id: str | None
     ) -> Record:
+        identity = write.identity
         # From the identity, so that neither a race nor a fault changes the id that a later payload quotes.
         stem = given_id or f"{label}_{digest([effect, identity])[:10]}"
         copy = self._copies[stem] = self._copies.get(stem, 0) + 1
-        record = Record(stem if copy == 1 else f"{stem}_{copy}", effect, identity, payload, digest(payload), key)
+        record = Record(stem if copy == 1 else f"{stem}_{copy}", effect, identity, payload, write.digest or "", key)
         self.by_id[record.id] = record
         if key is not None:
             self.by_key[effect, key] = record
