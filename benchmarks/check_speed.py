@@ -1,4 +1,4 @@
-"""`indoubt check` on its tuned path, beside `--cold`, on the same cores in one run.
+"""`indoubt check` on its tuned path, beside `--cold`, on the same cores in one run; and through each interface.
 
 python benchmarks/check_speed.py [CONTRACT ...] [--sample N]
 """
@@ -7,7 +7,7 @@ import argparse
 import json
 import os
 import random
-import subprocess
+import shutil
 import sys
 import tempfile
 import time
@@ -15,77 +15,101 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+from measure import INDOUBT, ROOT, race_commands, run_command
+
 from indoubt.contract.load import load_contract
 from indoubt.explorer.baseline import learn_baseline
-from indoubt.explorer.check import Options, open_pool
-from indoubt.explorer.points import Frontier
-from indoubt.history.record import History
+from indoubt.explorer.options import Options
+from indoubt.explorer.pool import open_pool
+from indoubt.history.schedule import Schedule
 
-SPECIMENS = Path(__file__).parent.parent / "tests" / "specimens"
+SPECIMENS, AGENTS = ROOT / "tests" / "specimens", ROOT / "benchmarks" / "agents"
+LARGE_RUNS = 400  # enough for every single fault of the forty calls, and a fair sample of the rest
+
+LIST_SCHEDULES = """
+import indoubt, msgspec, sys
+runs = indoubt.check(sys.argv[1], max_runs=int(sys.argv[2]), out=sys.argv[3]).graded_runs
+sys.stdout.buffer.write(msgspec.json.encode([run.schedule for run in runs[1:]]))
+"""
 
 
-def time_command(contract, depth):
-    """The whole command, start-up and clean runs included: (runs, seconds, CPU seconds)."""
+def time_check(contract, *words):
+    """The whole command, start-up, clean runs and reports included."""
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "indoubt", "check", contract, "--depth", str(depth), "--json", "--out", out]
-        started, cpu = time.monotonic(), sum(os.times()[2:4])
-        report = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
-        return report["runs"], time.monotonic() - started, sum(os.times()[2:4]) - cpu
+        cpu = sum(os.times()[2:4])
+        cost = run_command([INDOUBT, "check", contract, "--json", "--out", out, *words], codes=(0, 1))
+        return json.loads(cost.output), cost, sum(os.times()[2:4]) - cpu
 
 
-def schedules_to_depth_two(contract):
-    with closing(open_pool(contract, Options())) as pool:
-        baseline = learn_baseline(pool)
-        frontier = Frontier(contract)
-        frontier.extend(0, baseline.history)
-        first, _ = frontier.take(2000)
-        frontier = Frontier(contract)
-        for position, outcome in pool.map(replace(baseline.plan, schedule=schedule) for schedule in first):
-            history = History(contract=baseline.history.contract, schedule=first[position], events=outcome.events)
-            frontier.extend(position, history)
-        return first + frontier.take(2000 - len(first))[0]
+def schedules_of(contract, most):
+    with tempfile.TemporaryDirectory() as out:
+        listing = run_command([sys.executable, "-c", LIST_SCHEDULES, contract, most, out]).output
+    return msgspec.json.decode(listing, type=list[Schedule])
 
 
 def time_cold(contract, schedules):
-    """One clean run's seconds, then the seconds and workers' CPU seconds of these fault runs alone."""
-    with closing(open_pool(contract, Options(cold=True))) as pool:
-        baseline = learn_baseline(pool)
-        plan = baseline.plan
-        clean_seconds = baseline.outcome.events[-1].time
-        started = time.monotonic()
+    """The seconds, and the workers' CPU seconds, of these fault runs alone."""
+    with closing(open_pool(load_contract(Path(contract)), Options(cold=True))) as pool:
+        plan, started = learn_baseline(pool).plan, time.monotonic()
         cpu = sum(outcome.cpu_seconds for _, outcome in pool.map(replace(plan, schedule=s) for s in schedules))
-        return clean_seconds, time.monotonic() - started, cpu
+        return time.monotonic() - started, cpu
 
 
-def compare(path, sample_size):
-    contract = load_contract(Path(path))
-    schedules = schedules_to_depth_two(contract)
+def beside_cold(contract, sample_size):
+    most = LARGE_RUNS if AGENTS in Path(contract).resolve().parents else 2000
+    schedules = schedules_of(contract, most)
     sample = random.Random(0).sample(schedules, min(sample_size, len(schedules)))
-    clean_seconds, cold_seconds, cold_cpu = time_cold(contract, sample)
-    runs, seconds, cpu = time_command(path, 2)
-    shallow = time_command(path, 1)[1]
-    print(f"{os.path.relpath(path)}, depth 2")
-    print(f"  tuned: {runs} runs in {seconds:.1f} s and {cpu:.1f} CPU s, the whole command")
-    print(f"  cold:  {len(sample)} runs in {cold_seconds:.1f} s and {cold_cpu:.1f} CPU s, the fault runs alone")
-    print(f"  runs per second:     {(runs - 1) / seconds / (len(sample) / cold_seconds):.1f} times --cold")
-    print(f"  runs per CPU second: {(runs - 1) / cpu / (len(sample) / cold_cpu):.1f} times --cold")
-    print(
-        f"  depth 1: {shallow:.1f} s, which is {shallow / clean_seconds:.1f} cold runs of {clean_seconds:.1f} s",
-        flush=True,
-    )
+    cold_seconds, cold_cpu = (total / len(sample) for total in time_cold(contract, sample))
+    report, cost, cpu = time_check(contract, "--max-runs", most)
+    # What was pruned, a cold check would have had to run.
+    whole = report["runs"] - 1 + (0 if report["left_out"] else sum(report["skipped"].values()))
+    by_clock, by_cpu = whole * cold_seconds / cost.seconds, whole * cold_cpu / cpu
+    figures = f"{report['runs']:5} runs {cost.seconds:5.1f} s {cost.megabytes:4.0f} MB"
+    print(f"  {os.path.relpath(contract, ROOT):45} {figures} {by_clock:5.1f} x by the clock {by_cpu:5.1f} x by CPU")
+
+
+def pruning():
+    print("Runs for a complete check at depth 2, counted once depth 1 has run")
+    for name in ("forty-calls", "forty-calls-retrying"):
+        report = time_check(AGENTS / f"{name}.toml", "--prune", "likely", "--max-runs", 262)[0]
+        likely = report["runs"] + report["left_out"]
+        sound = likely + report["skipped"]["rejoined"]
+        none = sound + report["skipped"]["same_state"]
+        fewer = f"sound {sound:,} ({none / sound:.1f} x fewer), likely {likely:,} ({none / likely:.1f} x)"
+        print(f"  {name:22} none {none:,}, {fewer}")
+
+
+def interfaces():
+    print("Depth 1 through each interface")
+    for contract in (SPECIMENS / "http-patient-backoff" / "indoubt.toml", AGENTS / "forty-calls-retrying.toml"):
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(contract, f"{folder}/indoubt.toml")
+            shutil.copy(contract.with_name("agent.py"), folder)
+            commands = {
+                "command": [INDOUBT, "check", "--depth", 1],
+                "Python": [sys.executable, "-c", "import indoubt; indoubt.check(depth=1)"],
+                "pytest": [sys.executable, "-m", "pytest", "--indoubt-depth", 1],
+            }
+            costs = race_commands(commands, 1, cwd=folder)
+        cells = (f"{name} {cost.seconds:.2f} s, {cost.megabytes:.0f} MB" for name, cost in costs.items())
+        print(f"  {os.path.relpath(contract, ROOT)}: {'; '.join(cells)}")
 
 
 def main():
-    examples = sorted(SPECIMENS.parent.parent.glob("examples/agents/*/faulty"))
+    examples = sorted(ROOT.glob("examples/agents/*/faulty"))
+    large = [AGENTS / f"{name}.toml" for name in ("forty-calls", "hundred-writes", "megabyte")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contracts", nargs="*", default=[SPECIMENS / "langgraph-react-resume", *examples])
+    parser.add_argument("contracts", nargs="*")
     parser.add_argument("--sample", type=int, default=12, help="how many of the fault runs to time cold")
     args = parser.parse_args()
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for path in args.contracts:
-        compare(path, args.sample)
-    patient = time_command(SPECIMENS / "http-patient-backoff", 1)[1]
-    print(f"http-patient-backoff, depth 1: {patient:.2f} s, which is {patient / 30:.3f} of one timeout")
+    print("Depth 2, and how many times faster it is than --cold")
+    for contract in args.contracts or [SPECIMENS / "langgraph-react-resume", *examples, *large]:
+        beside_cold(contract, args.sample)
+    if not args.contracts:
+        pruning()
+        interfaces()
 
 
 if __name__ == "__main__":

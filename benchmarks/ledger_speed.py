@@ -5,28 +5,20 @@ python benchmarks/ledger_speed.py [--stored N]
 
 import argparse
 import asyncio
-import os
 import random
 import sqlite3
-import statistics
-import sys
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from pathlib import Path
 
 import psycopg
 from dbos import DBOS, SetWorkflowID
+from measure import databases, peak_megabytes, rates
 
 from indoubt import Ledger
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from ledgers import run_sql
-from postgres import Cluster
+from ledgers import run_sql  # isort: skip
 
 CALLERS = 64
-ROUNDS = 7
+NOTE = "x" * 10**6
 
 
 def new_order():
@@ -45,9 +37,9 @@ dbos_step = DBOS.step()(refund)
 
 
 @DBOS.workflow()
-def dbos_steps(count):
+def dbos_steps(count, amount=40):
     for _ in range(count):
-        dbos_step(new_order(), 40)
+        dbos_step(new_order(), amount)
 
 
 def dbos_workflows(count):
@@ -114,17 +106,6 @@ def filled(location, count):
     return ledger
 
 
-def rates(contenders):
-    """They take turns, so that a slow moment of the machine falls on all alike."""
-    seen = {name: [] for name in contenders}
-    for _ in range(ROUNDS + 1):
-        for name, (run, count) in contenders.items():
-            started = time.perf_counter()
-            run(count)
-            seen[name].append(count / (time.perf_counter() - started))
-    return {name: statistics.median(each[1:]) for name, each in seen.items()}
-
-
 def compare(title, new_location, stored):
     place = new_location()
     url = place if "://" in place else f"sqlite:///{place}"
@@ -137,11 +118,20 @@ def compare(title, new_location, stored):
         **ways_to_call(Ledger(new_location())),
     }
     measured = rates(contenders)
+    effect = Ledger(new_location()).effect(key="refund:{order}")(refund)
+    large = rates(
+        {
+            "ledger": (lambda count: [effect(new_order(), NOTE) for _ in range(count)], 10),
+            "DBOS": (lambda count: dbos_steps(count, NOTE), 10),
+        },
+        3,
+    )
     DBOS.destroy()
     print(title)
     for name, rate in measured.items():
         step, bare = rate / measured["DBOS step"], rate / measured["two bare commits"]
         print(f"  {name:26} {rate:7,.0f}/s {step:6.2f} x DBOS step {bare:6.2f} x bare")
+    print(f"  1 MB in and out: {large['ledger']:.0f}/s, {large['ledger'] / large['DBOS']:.2f} x DBOS step")
     if stored:
         empty, large = ways_to_call(Ledger(new_location())), ways_to_call(filled(new_location(), stored))
         sizes = rates({"empty": empty["ledger, one caller"], "large": large["ledger, one caller"]})
@@ -151,14 +141,11 @@ def compare(title, new_location, stored):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stored", type=int, default=1_000_000, help="effects in the large ledger; 0 leaves it out")
-    parser.add_argument("--only", choices=["sqlite", "postgres"])
     args = parser.parse_args()
-    if args.only != "postgres":
-        with tempfile.TemporaryDirectory() as folder:
-            compare("SQLite", lambda: os.path.join(folder, new_order()), args.stored)
-    if args.only != "sqlite":
-        with closing(Cluster()) as cluster:
-            compare("PostgreSQL", cluster.new_database, args.stored)
+    with databases() as kinds:
+        for kind, new_database in kinds.items():
+            compare(kind, new_database, args.stored)
+    print(f"Peak memory, DBOS included: {peak_megabytes():.0f} MB")
 
 
 if __name__ == "__main__":

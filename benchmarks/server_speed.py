@@ -8,9 +8,10 @@ from contextlib import closing
 import httptools
 import uvloop
 from measure import databases, peak_megabytes, rates
-from servers import ServerProcess
 
 from indoubt import Ledger
+
+from servers import ServerProcess  # isort: skip
 
 CLIENTS = 64
 

@@ -1,26 +1,12 @@
 """`indoubt study` beside `indoubt study --cold`, on each database, as whole commands."""
 
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import closing
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from postgres import Cluster
-
-
-def seconds_for(*words):
-    with tempfile.TemporaryDirectory() as out:
-        started = time.monotonic()
-        command = [sys.executable, "-m", "indoubt", "study", "--out", out, *words]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return time.monotonic() - started
-
+from measure import INDOUBT, databases, run_command
 
 if __name__ == "__main__":
-    with closing(Cluster()) as cluster:
-        for name, words in (("SQLite", []), ("PostgreSQL", ["--db", cluster.new_database()])):
-            tuned, cold = seconds_for(*words), seconds_for(*words, "--cold")
-            print(f"{name}: {tuned:.1f} s, and {cold:.1f} s cold: {cold / tuned:.1f} times faster", flush=True)
+    with databases() as kinds, tempfile.TemporaryDirectory() as out:
+        for name, words in (("SQLite", []), ("PostgreSQL", ["--db", kinds["PostgreSQL"]()])):
+            tuned, cold = (run_command([INDOUBT, "study", "--out", out, *words, *more]) for more in ([], ["--cold"]))
+            ratio = cold.seconds / tuned.seconds
+            print(f"The study on {name}: {tuned.seconds:.1f} s, {tuned.megabytes:.0f} MB, {ratio:.1f} x --cold")

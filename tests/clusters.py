@@ -11,7 +11,7 @@ class DaskCluster:
         self._folder, self._processes = folder, []
         variables = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False", "TMPDIR": str(folder)}
         self._options = {"cwd": folder, "env": ENVIRONMENT | variables, "stderr": subprocess.DEVNULL}
-        self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
+        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
         file = folder / "scheduler.json"
         self.address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
         self.workers = [self._start("worker", self.address, "--no-nanny", "--nthreads", "1") for _ in range(workers)]

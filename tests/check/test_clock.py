@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
+import msgspec
 import pytest
 from support import REFUND, SPECIMENS, TIMEOUT_BEFORE
 
@@ -147,5 +148,5 @@ def test_a_schedule_gives_the_same_history_50_times_with_all_cores_busy(name):
         for spinner in spinners:
             spinner.kill()
             spinner.wait()
-    assert list(Counter(repr(normalise(history)) for history in histories).values()) == [50]
+    assert list(Counter(repr(normalise(msgspec.to_builtins(history.events))) for history in histories).values()) == [50]
     assert sum(event.name == "fault" for event in histories[0].events) == 2

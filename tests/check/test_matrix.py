@@ -209,6 +209,15 @@ ROWS = {
         "contained_failure",
         "JOIN_POLICY",
     ),
+    "join while streaming events": Row(
+        "import asyncio\nasync def drain(events): [each async for each in events]"
+        + BRANCHES.replace("graph.compile().invoke({})", "asyncio.run(drain(graph.compile().astream_events({})))")
+        + "    say('unknown' if SAFE else 'committed')",
+        REFUND + '[workflow]\njoin = "all_required"',
+        FAIL_SUMMARY,
+        "contained_failure",
+        "JOIN_POLICY",
+    ),
     "join best_effort": Row(
         BRANCHES + "    say('committed', degraded=True, branches={'summarize': 'failed' if SAFE else 'succeeded'})",
         REFUND + '[workflow]\njoin = "best_effort"',

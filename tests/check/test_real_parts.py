@@ -114,6 +114,12 @@ def test_a_tool_whose_effect_is_a_keyed_write_survives_every_fault(project, tran
     assert [call["role"] for call in result.events("tool.call")] == ["relay"]
 
 
+def test_an_id_in_a_tools_text_shows_that_a_repeat_is_no_duplicate(project):
+    write_mcp(project, "stdio", '[effects.refund]\ntool = "refund"\nidentity = ["order"]')
+    project.file("server.py", SERVER.replace('"ok"', 'json.dumps({"id": "r1"})'))
+    assert project.run(TOOL_CRASH)["verdict"] == "recovered"
+
+
 def test_a_node_agent_with_a_stdio_server(project):
     need("node")
     write_mcp(project, "stdio")

@@ -26,7 +26,7 @@ def through_langchain(ledger, tool, args, job):
     return told
 
 
-def through_pydantic_ai(ledger, tool, args, job):
+def through_pydantic_ai(ledger, tool, args, job, timeout=None):
     from pydantic_ai import Agent
     from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
     from pydantic_ai.models.function import FunctionModel
@@ -37,19 +37,22 @@ def through_pydantic_ai(ledger, tool, args, job):
         last = messages[-1].parts[-1]
         return ModelResponse([TextPart(last.content) if len(messages) > 1 else ToolCallPart("refund", args)])
 
-    agent = Agent(FunctionModel(model), tools=[tool], capabilities=[LedgerCapability(ledger, job)])
+    agent = Agent(
+        FunctionModel(model), tools=[tool], capabilities=[LedgerCapability(ledger, job)], tool_timeout=timeout
+    )
     return asyncio.run(agent.run("go")).output
 
 
-def through_openai_agents(ledger, tool, args, job):
+def through_openai_agents(ledger, tool, args, job, timeout=None):
     from agents import function_tool
+    from agents.tool import invoke_function_tool
     from agents.tool_context import ToolContext
 
     from indoubt.integrations.openai_agents import ledger_tools
 
-    (wrapped,) = ledger_tools(ledger, [function_tool(tool)], job=job)
+    (wrapped,) = ledger_tools(ledger, [function_tool(tool, timeout=timeout)], job=job)
     context = ToolContext(None, tool_name="refund", tool_call_id="1", tool_arguments=json.dumps(args))
-    return asyncio.run(wrapped.on_invoke_tool(context, json.dumps(args)))
+    return asyncio.run(invoke_function_tool(function_tool=wrapped, context=context, arguments=json.dumps(args)))
 
 
 def through_mcp(ledger, tool, args, job):
@@ -103,6 +106,35 @@ def test_a_tool_that_handles_doubt_itself_keeps_its_words(tmp_path, call):
         return "handed to a person"
 
     assert call(ledger, refund, {}, None) == "handed to a person"
+
+
+@pytest.mark.parametrize("call", [through_pydantic_ai, through_openai_agents])
+def test_a_frameworks_timeout_does_not_hide_the_doubt(tmp_path, call):
+    ledger = Ledger(tmp_path / "db")
+
+    @ledger.effect(key="k")
+    async def refund() -> str:
+        """Refund an order."""
+        await asyncio.sleep(60)
+
+    assert call(ledger, refund, {}, None, timeout=1).startswith("OUTCOME UNKNOWN")
+
+
+@pytest.mark.parametrize(("given", "outcome"), [({}, "require_approval"), ({"amount": 5}, "invoke")])
+def test_a_default_that_needs_approval_still_needs_it(tmp_path, given, outcome):
+    from agents import RunContextWrapper, function_tool
+    from agents.run_internal.tool_execution import function_needs_approval
+    from openai.types.responses import ResponseFunctionToolCall
+
+    from indoubt.integrations.openai_agents import ledger_tools
+
+    @function_tool(needs_approval=lambda _, arguments, __: arguments.get("amount", 0) > 100)
+    def refund(amount: int = 500) -> str:
+        return "refunded"
+
+    call = ResponseFunctionToolCall(call_id="1", name="refund", arguments=json.dumps(given), type="function_call")
+    for tool in (refund, *ledger_tools(Ledger(tmp_path / "db"), [refund])):
+        assert asyncio.run(function_needs_approval(tool, RunContextWrapper(None), call)).outcome == outcome
 
 
 @pytest.mark.parametrize("contract", ["indoubt.toml", "lookup.toml"])

@@ -234,6 +234,10 @@ def test_real_values_come_back_in_their_declared_type(ledger):
         assert echo(value) == echo(value) == value
 
 
+def test_a_subclass_of_a_plain_type_is_stored_as_that():
+    assert values.encode([type("Own", (kind,), {})(1) for kind in (str, int, float)]) == '["1",1,1.0]'
+
+
 def test_the_digest_is_that_of_compact_sorted_json():
     payload = {"remediation": "replace-simulated-route", "incident": "synthetic-A"}
     assert values.digest(values.encode(payload)) == "f266a1dfb2d0ee763549ca6524a2ea5a39f82af7a966c6e50a1e374cfa64b7dd"

@@ -200,3 +200,10 @@ def test_the_audit_notices_tampering(location, statement, code):
         assert audit(ledger) == []
         run_sql(location, statement)
         assert code in dict(audit(ledger))
+
+
+def test_the_write_ahead_log_stays_small(tmp_path):
+    with Ledger(tmp_path / "db") as ledger:
+        for number in range(40):
+            ledger.effect(key="{number}")(lambda number, note: None)(number, "x" * 10**6)
+        assert (tmp_path / "db-wal").stat().st_size < 40 * 10**6

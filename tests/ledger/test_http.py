@@ -100,6 +100,24 @@ def test_a_refused_connection_is_not_applied(ledger):
             HttpWriter(ledger, httpx.Client()).post(f"http://127.0.0.1:{closed.getsockname()[1]}/", key="k")
 
 
+def test_another_requests_refused_connection_proves_nothing(ledger, shop):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hooks = {"response": [lambda _: httpx.post(f"http://127.0.0.1:{closed.getsockname()[1]}/")]}
+        with pytest.raises(InDoubt):
+            HttpWriter(ledger, httpx.Client(event_hooks=hooks)).post(shop.url, key="k", json={})
+    assert len(shop.seen) == 1
+
+
+@pytest.mark.parametrize("value", ["Bearer ", "Bearer abc\n"])
+def test_a_header_that_cannot_be_sent_leaves_no_doubt(ledger, shop, value):
+    writer = HttpWriter(ledger, httpx.Client(), **KEYED)
+    with pytest.raises(ValueError, match="Authorization"):
+        writer.post(shop.url, key="k", json={}, headers={"Authorization": value})
+    assert writer.post(shop.url, key="k", json={}, headers={"idempotency-key": "mine"}) == {"id": "r1"}
+    assert len(shop.seen[0][0]) == 40
+
+
 def test_cancellation_leaves_doubt_and_the_next_call_sends_the_first_body(ledger, shop):
     shop.answers = [("hang", None)]
 

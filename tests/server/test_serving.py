@@ -29,7 +29,7 @@ def test_curl_lines_written_for_healthchecks(server):
 
     curl(f"{single}/start?rid=a&generation=g7")
     curl(f"{single}/start?rid=b")
-    curl(f"{single}/fail?rid=b", "--data-raw", "x" * 100_000 + "disk full")
+    curl(f"{single}/fail?rid=b", "--http2", "--data-raw", "x" * 100_000 + "disk full")
     assert server.states(reader) == {"backup": "FAILED"}
     curl(f"{single}/", "-I")
     curl(f"{single}/log", "-d", "half way")

@@ -121,7 +121,7 @@ def test_no_junk_hides_a_good_line(lines):
         ('timezone = "../passwd"', "jobs.a.timezone: .* is not a time zone"),
         ('generation = "g7"', "jobs.a.generation: a copy here would go out of date"),
         ("generation = {}", "jobs.a.generation: write it like"),
-        ("every = ", r"Invalid value \(at line 2"),
+        ("every = ", r"not valid TOML: Invalid value \(at line 2"),
     ],
 )
 def test_a_bad_config_names_the_place_and_the_cause(tmp_path, text, cause):

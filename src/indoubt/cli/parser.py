@@ -199,7 +199,9 @@ def _add_watch_commands(watch: argparse.ArgumentParser) -> None:
     acknowledge.add_argument("job")
     acknowledge.add_argument("--note")
 
-    crontab = add("import", "watch:import_crontab", "write a config for a crontab, and print it with each job watched")
+    crontab = add(
+        "import", "watch_import:import_crontab", "write a config for a crontab, and print it with each job watched"
+    )
     crontab.add_argument("crontab", nargs="?", default="-", metavar="CRONTAB", help="default: standard input")
     crontab.add_argument("--system", action="store_true", help="each line names a user, as in /etc/crontab")
     crontab.add_argument("--timezone", help="cron's (default: this machine's)")
@@ -224,7 +226,7 @@ def _add_token_commands(token: argparse.ArgumentParser) -> None:
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(handler="serve:token", action=name)
+        command.set_defaults(handler="token:token", action=name)
         command.add_argument("--json", action="store_true", help="print JSON")
         _add_server_places(command)
         return command

@@ -1,4 +1,4 @@
-"""`indoubt serve` and `indoubt token`."""
+"""`indoubt serve`."""
 
 import ipaddress
 import os
@@ -6,14 +6,13 @@ import socket
 import ssl
 import sys
 from argparse import Namespace
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from indoubt.history.durations import parse_duration
 from indoubt.history.inputs import InputError
-from indoubt.history.times import format_time
-from indoubt.ledger.backend import default_database, is_server, open_backend
+from indoubt.ledger.backend import default_database, is_server
 from indoubt.ledger.ledger import Ledger
-from indoubt.reports.text import one_line, print_json, print_table
+from indoubt.reports.text import one_line
 from indoubt.server import tokens
 from indoubt.store.base import StoreError
 from indoubt.watch.config import find_config
@@ -32,7 +31,7 @@ def serve(args: Namespace) -> int:
         raise InputError(f"the server needs the [serve] extra: pip install '.[serve]' ({error})") from None
     config = find_config(args.config)
     config.alerts += os.environ.get(ALERTS_VARIABLE, "").split()
-    location = _database(args, config.receipts)
+    location = server_database(args, config.receipts)
     if args.tls_key and not args.tls_cert:
         raise InputError("--tls-key needs --tls-cert")
     with _listen(args) as listener:
@@ -57,47 +56,7 @@ def serve(args: Namespace) -> int:
     return 0
 
 
-def token(args: Namespace) -> int:
-    location = _database(args, find_config(args.config).receipts)
-    try:
-        with closing(open_backend(location, create=args.action == "create")) as backend:
-            if args.action == "create":
-                secret, made = tokens.create_token(backend, args.subject, args.role, args.job, args.queue)
-                print_json(_fields(made) | {"token": secret}) if args.json else print(secret)
-                print(f"Token {made.id}, in {backend.store.name}. It cannot be shown again.", file=sys.stderr)
-            elif args.action == "revoke":
-                revoked = tokens.revoke_token(backend, args.id)
-                print_json(_fields(revoked)) if args.json else print(one_line(f"Revoked {revoked.subject}'s token."))
-            else:
-                _list(tokens.list_tokens(backend.store), args)
-    except (StoreError, LookupError, ValueError) as error:
-        raise InputError(str(error)) from None
-    return 0
-
-
-def _list(found: list[tokens.Token], args: Namespace) -> None:
-    if args.json:
-        print_json([_fields(each) for each in found])
-        return
-    rows = (
-        (
-            each.id,
-            each.subject,
-            each.role,
-            ",".join(each.jobs) or "-",
-            ",".join(each.queues) or "-",
-            "revoked" if each.revoked else format_time(each.created),
-        )
-        for each in found
-    )
-    print_table(("ID", "SUBJECT", "ROLE", "JOBS", "QUEUES", "SINCE"), rows)
-
-
-def _fields(made: tokens.Token) -> dict[str, object]:
-    return {name: getattr(made, name) for name in ("id", "subject", "role", "jobs", "queues", "created", "revoked")}
-
-
-def _database(args: Namespace, configured: str | None) -> str:
+def server_database(args: Namespace, configured: str | None) -> str:
     """A config that the server's clients share names the server itself, and so says nothing of its database."""
     if not args.db and configured is not None and is_plain(configured):
         raise InputError(f"the config keeps receipts in {configured}, and a server needs a database: give --db")

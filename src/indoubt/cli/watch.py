@@ -1,21 +1,19 @@
-"""`indoubt watch`, apart from `run`."""
+"""`indoubt watch`, apart from `run` and `import`."""
 
 import getpass
 import os
-import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from indoubt.history.durations import format_duration, parse_duration
-from indoubt.history.inputs import InputError, read_text
+from indoubt.history.inputs import InputError, at
 from indoubt.history.times import format_time, parse_time
 from indoubt.ledger.backend import is_server, open_backend
 from indoubt.ledger.errors import Denied
-from indoubt.reports.text import count, one_line, print_json, print_table
+from indoubt.reports.text import count, one_line, print_json, print_table, warn
 from indoubt.store.base import StoreError
 from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, judge_jobs, own_receipt
 from indoubt.watch.book import MAX_HISTORY, Book, Dossier
@@ -29,8 +27,6 @@ from indoubt.watch.sources import fetch, host_of, is_url
 
 _MOST_NAMES_LISTED = 10
 
-Value = TypeVar("Value")
-
 
 def audit(args: Namespace) -> int:
     named = [
@@ -43,9 +39,8 @@ def audit(args: Namespace) -> int:
         raise InputError("--expect names no job")
     config = find_config(args.config)
     if args.doubt_limit is not None:
-        config.doubt_limit = _option(
-            "--doubt-limit", lambda text: parse_duration(text, may_be_zero=True), args.doubt_limit
-        )
+        with at("--doubt-limit"):
+            config.doubt_limit = parse_duration(args.doubt_limit, may_be_zero=True)
     if args.ping is not None and not is_url(args.ping):
         raise InputError("--ping: expected an http:// or https:// URL")
     expected = named if named and args.config is None else [*named, *config.jobs]
@@ -102,7 +97,7 @@ def schedule(args: Namespace) -> int:
     with _opened(args, config, create=True) as book:
         changed = book.schedule(config.jobs, _clock(args, book, None).now, getpass.getuser(), is_new=True)
         if config.generations and is_server(book.name):
-            _warn("generations are not sent; the server reads them from its own --config")
+            warn("generations are not sent; the server reads them from its own --config")
     for job in changed:
         print(one_line(f"{job}: {describe(config.jobs[job])}"))
     print(f"{count(len(changed), 'schedule')} recorded, {len(config.jobs) - len(changed)} unchanged.")
@@ -113,35 +108,6 @@ def acknowledge(args: Namespace) -> int:
     with _opened(args, find_config(args.config), create=False) as book:
         book.acknowledge(args.job, _clock(args, book, None).now, getpass.getuser(), args.note)
     print(one_line(f"Acknowledged the missed dues, hung runs and broken seals of {args.job} so far."))
-    return 0
-
-
-def import_crontab(args: Namespace) -> int:
-    import tomli_w
-    import tzlocal
-
-    from indoubt.watch.cron import check_zone
-    from indoubt.watch.crontab import read_crontab, watched
-
-    name = "standard input" if args.crontab == "-" else args.crontab
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.crontab == "-" else read_text(Path(name))
-    zone = _option("--timezone", check_zone, args.timezone or tzlocal.get_localzone_name() or "UTC")
-    lines, output = list(read_crontab(text, name, zone, has_users=args.system)), Path(args.output).absolute()
-    since = format_time(time.time())
-    jobs = {line.job: {"cron": line.cron, "timezone": line.zone, "since": since} for line in lines if line.job}
-    if not jobs:
-        raise InputError(f"{name} has no scheduled job")
-    try:
-        with output.open("xb") as file:
-            tomli_w.dump({"receipts": args.receipts, "jobs": jobs}, file)
-    except OSError as error:
-        raise InputError(f"{output}: {error.strerror}; choose another with --output") from None
-    script = Path(sys.executable).with_name("indoubt")  # in full, since cron's PATH is short
-    for line in lines:
-        print(watched(line, [str(script)] if script.is_file() else [sys.executable, "-m", "indoubt"], str(output)))
-        if line.remark is not None:
-            _warn(line.remark)
-    print(f"Wrote {count(len(jobs), 'job')} to {output}. Install the crontab that was printed.", file=sys.stderr)
     return 0
 
 
@@ -161,15 +127,9 @@ def _opened(args: Namespace, config: Config, *, create: bool) -> Iterator[Book]:
 def _clock(args: Namespace, book: Book, choice: str | None) -> Clock:
     if args.now is None:
         return choose_clock(book, choice)
-    now = _option("--now", parse_time, args.now)
+    with at("--now"):
+        now = parse_time(args.now)
     return Clock("--now", now, now - time.time())
-
-
-def _option(name: str, read: Callable[[str], Value], text: str) -> Value:
-    try:
-        return read(text)
-    except ValueError as error:
-        raise InputError(f"{name}: {error}") from None
 
 
 def _keep_schedules(book: Book, config: Config, now: float) -> list[str]:
@@ -179,7 +139,7 @@ def _keep_schedules(book: Book, config: Config, now: float) -> list[str]:
     except (StoreError, Denied) as error:
         if not isinstance(book, PlainBook):
             return [f"the config's schedules differ from the recorded ones, and cannot be recorded: {error}"]
-        _warn(f"no history of the schedules is kept: {error}")
+        warn(f"no history of the schedules is kept: {error}")
     return []
 
 
@@ -189,7 +149,7 @@ def _leave_traces(book: Book, report: Audit, markers: str | None, ping: str | No
     except Denied:  # a reader may not write, and the server leaves receipts of its own audits
         pass
     except StoreError as error:
-        _warn(f"the audit's own receipt could not be written: {error}")
+        warn(f"the audit's own receipt could not be written: {error}")
     try:
         if markers is not None:
             from indoubt.watch.markers import keep_markers
@@ -224,7 +184,3 @@ def _print_audit(report: Audit) -> None:
     lines.append(f"clock: {clock.name}, {format_time(clock.now)}, offset {clock.offset:+.1f} s{last_audit}")
     lines.append(f"checked {report.checked} of {report.expected} expected")
     print(*map(one_line, lines), sep="\n")
-
-
-def _warn(message: str) -> None:
-    print(one_line(f"indoubt: {message}"), file=sys.stderr)

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from indoubt.history.inputs import InputError, read_text
-from indoubt.reports.text import one_line
+from indoubt.reports.text import warn
 from indoubt.watch.config import Config, find_config
 from indoubt.watch.receipts import MAX_RECEIPT_BYTES, field_named
 from indoubt.watch.runs import Run, Watch
@@ -33,7 +32,7 @@ def run(args: Namespace) -> int:
         as_lines = False if args.db and not args.receipts else None
         watch = Watch(args.receipts or args.db, config=config, generation=args.generation, as_lines=as_lines)
     except Exception as error:
-        _warn(f"no receipt will be written: {error}")
+        warn(f"no receipt will be written: {error}")
         return _execute(args.command, {})
     with watch.run(args.job, every=args.every, valid_for=args.valid_for) as report, _scratch_file() as said:
         code = _execute(args.command, {RECEIPT_VARIABLE: str(said)} if said else {})
@@ -52,7 +51,7 @@ def _config(args: Namespace) -> Config:
     except InputError as error:
         if not (args.receipts or args.db):
             raise
-        _warn(str(error))
+        warn(str(error))
         return Config()
 
 
@@ -73,7 +72,7 @@ def _execute(command: list[str], variables: dict[str, str]) -> int:
     try:
         children.append(subprocess.Popen(command, env=os.environ | variables, close_fds=False))
     except OSError as error:
-        _warn(f"{command[0]}: {error.strerror}")
+        warn(f"{command[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126
     for number in early:
         children[0].send_signal(number)
@@ -100,8 +99,4 @@ def _take_words(path: Path, report: Run) -> None:
     except (InputError, ValueError, msgspec.DecodeError, RecursionError) as error:
         # It may have tried to say FAIL.
         report.verdict, report.note = "FAIL", f"${RECEIPT_VARIABLE} cannot be read: {error}"[:500]
-        _warn(report.note)
-
-
-def _warn(message: str) -> None:
-    print(one_line(f"indoubt: {message}"), file=sys.stderr)
+        warn(report.note)

@@ -1,6 +1,5 @@
 """From `indoubt.toml`, or a command line, to a contract that is known to make sense."""
 
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from msgspec import Meta, Struct
 
 from indoubt.contract.model import Agent, Claims, Contract, Effect, Job, McpServer, Model, Network, Service, Workflow
 from indoubt.contract.validate import VARIABLE, validate
-from indoubt.history.inputs import InputError, convert_table, read_text
+from indoubt.history.inputs import InputError, convert_table, read_toml, refuse_newer
 
 CONTRACT_NAME = "indoubt.toml"
 CONTRACT_VERSION = 1
@@ -38,15 +37,7 @@ def load_contract(path: Path) -> Contract:
             f"{path}: no such contract. Write one, or name the agent on the command line:\n"
             "  indoubt check --service SHOP_URL -- python agent.py"
         )
-    text = read_text(path)
-    try:
-        return build_contract(tomllib.loads(text), path.resolve().parent, path.resolve())
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
-    except RecursionError:
-        raise InputError(f"{path}: values are nested too deeply") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return read_toml(path, lambda tables: build_contract(tables, path.resolve().parent, path.resolve()))
 
 
 def contract_for_command(command: Sequence[str], variables: Sequence[str], folder: Path) -> Contract:
@@ -58,9 +49,8 @@ def contract_for_command(command: Sequence[str], variables: Sequence[str], folde
 
 
 def build_contract(tables: dict[str, Any], folder: Path, path: Path | None) -> Contract:
+    refuse_newer(tables.get("version"), CONTRACT_VERSION)
     document = convert_table(_Document, tables, "")
-    if document.version > CONTRACT_VERSION:
-        raise InputError(f"version: {document.version} is from a newer indoubt; upgrade to read it")
     contract = Contract(
         folder=folder,
         path=path,

@@ -2,8 +2,6 @@
 
 import ipaddress
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,7 +9,7 @@ import msgspec
 
 from indoubt.contract.model import FUNCTIONS, MODEL, Contract, Effect, Network, Step, Upstream, Workflow, seconds
 from indoubt.contract.routes import normalise_route
-from indoubt.history.inputs import InputError, suggest
+from indoubt.history.inputs import InputError, at, suggest
 
 MAX_ALLOWED = 100
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -29,7 +27,7 @@ def validate(contract: Contract) -> None:
     for index, step in enumerate(contract.model.script if contract.model else ()):
         _check_step(step, f"model.script[{index}]")
     for status, pattern in msgspec.structs.asdict(contract.claims).items():
-        with _at(f"claims.{status}"):
+        with at(f"claims.{status}"):
             re.compile(pattern or "")
     _check_network(contract.network)
     _check_workflow(contract)
@@ -37,17 +35,13 @@ def validate(contract: Contract) -> None:
         raise InputError('services: missing; add it, such as [services.shop] with env = "SHOP_URL"')
 
 
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, re.error) as error:
-        raise InputError(f"{place}: {error}") from None
+def _is_inside(pattern: str) -> bool:
+    return bool(Path(pattern).parts) and not Path(pattern).is_absolute() and ".." not in Path(pattern).parts
 
 
 def _check_agent(contract: Contract) -> None:
     agent = contract.agent
-    with _at("agent.deadline"):
+    with at("agent.deadline"):
         seconds(agent.deadline)
     if not agent.command[0] or any("\0" in word for word in agent.command):
         raise InputError('agent.command: not a command; write it like ["python", "agent.py"]')
@@ -55,9 +49,9 @@ def _check_agent(contract: Contract) -> None:
         if not VARIABLE.fullmatch(name) or "\0" in value:
             raise InputError(f"agent.env: {name!r} cannot be set as an environment variable")
     for pattern in agent.files:
-        if not Path(pattern).parts or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+        if not _is_inside(pattern):
             raise InputError(f'agent.files: {pattern!r} must be inside the contract\'s folder, like "prompts/*"')
-        with _at("agent.files"):
+        with at("agent.files"):
             if not any(contract.folder.glob(pattern)):
                 beside = (entry.name for entry in contract.folder.iterdir())
                 raise ValueError(f"{pattern!r} matches nothing; {suggest(pattern, beside)}")
@@ -65,7 +59,7 @@ def _check_agent(contract: Contract) -> None:
 
 def _check_trigger(contract: Contract) -> None:
     trigger, ready = contract.agent.trigger, contract.agent.ready
-    with _at("agent.ready"):
+    with at("agent.ready"):
         if ready is not None and trigger is None:
             raise ValueError("a long-lived agent also needs a trigger, which gives it its job")
         if ready is not None and ready.startswith("http"):
@@ -77,7 +71,7 @@ def _check_trigger(contract: Contract) -> None:
     if (trigger.request is None) == (not trigger.command):
         raise InputError('agent.trigger: give either request = "POST http://127.0.0.1:8000/tickets" or a command')
     if trigger.request is not None:
-        with _at("agent.trigger.request"):
+        with at("agent.trigger.request"):
             method, _, url = trigger.request.strip().partition(" ")
             _check_local_url(url.strip())
             trigger.request = f"{normalise_route(f'{method} /').split()[0]} {url.strip()}"
@@ -118,25 +112,25 @@ def _check_services(contract: Contract) -> None:
         place = f"services.{name}"
         if service.env is None and service.host is None:
             raise InputError(f'{place}.env: missing; add it, such as "SHOP_URL", or give the fixed host')
-        with _at(f"{place}.host"):
+        with at(f"{place}.host"):
             service.host = _normalise_host(service.host)
         claim(service.env, f"{place}.env")
         claim(service.host, f"{place}.host")
-        with _at(f"{place}.reads"):
+        with at(f"{place}.reads"):
             service.reads = [normalise_route(route) for route in service.reads]
-        with _at(f"{place}.replies"):
+        with at(f"{place}.replies"):
             service.replies = {normalise_route(route): body for route, body in service.replies.items()}
         if service.upstream is not None:
             _check_upstream(service.upstream, f"{place}.upstream")
     for name, server in contract.mcp.items():
         claim(server.env, f"mcp.{name}.env")
-        with _at(f"mcp.{name}.url"):
+        with at(f"mcp.{name}.url"):
             if server.url is not None:
                 _check_local_url(server.url)
             elif server.env is not None:
                 raise ValueError("missing; say where the server listens, such as http://127.0.0.1:8000/mcp")
     if contract.model is not None:
-        with _at("model.host"):
+        with at("model.host"):
             contract.model.host = _normalise_host(contract.model.host)
         claim(contract.model.host, "model.host")
 
@@ -144,13 +138,13 @@ def _check_services(contract: Contract) -> None:
 def _check_upstream(upstream: Upstream, place: str) -> None:
     if not upstream.command and not (upstream.url and upstream.reset):
         raise InputError(f"{place}: each run must start from nothing, so give a command, or a url and a reset")
-    with _at(f"{place}.url"):
+    with at(f"{place}.url"):
         if upstream.url is not None and not re.match(r"https?://", upstream.url):
             raise ValueError("write it like http://127.0.0.1:9000")
         if upstream.url is not None and not upstream.remote and not _is_loopback(upstream.url):
             raise ValueError("it is not on loopback. If it may take hundreds of repeated writes, add remote = true")
     if isinstance(upstream.reset, str):
-        with _at(f"{place}.reset"):
+        with at(f"{place}.reset"):
             upstream.reset = normalise_route(upstream.reset)
 
 
@@ -165,13 +159,13 @@ def _check_effect(contract: Contract, name: str) -> None:
     if effect.service not in owners:
         problem = f"no service is named {effect.service!r}" if effect.service else "missing"
         raise InputError(f"{place}.service: {problem}; {suggest(effect.service, owners)}")
-    with _at(f"{place}.settle"):
+    with at(f"{place}.settle"):
         seconds(effect.settle)
     others = [other for other in contract.effects if other != name]
     for key in ("instead_of", "undoes"):
         if (other := getattr(effect, key)) is not None and other not in others:
             raise InputError(f"{place}.{key}: no other effect is named {other!r}; {suggest(other, others)}")
-    with _at(f"{place}.key_lifetime"):
+    with at(f"{place}.key_lifetime"):
         seconds(effect.key_lifetime)
 
 
@@ -179,7 +173,7 @@ def _check_workflow(contract: Contract) -> None:
     workflow = contract.workflow or Workflow()
     for key, patterns in (("checkpoints", workflow.state_files), ("memory", workflow.memory)):
         for pattern in patterns:
-            if not Path(pattern).parts or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+            if not _is_inside(pattern):
                 raise InputError(f"workflow.{key}: {pattern!r} must be inside the run's folder")
     for path in workflow.tools if isinstance(workflow.tools, list) else ():
         if not _DOTTED.fullmatch(path):
@@ -198,9 +192,9 @@ def _check_workflow(contract: Contract) -> None:
 
 def _check_kind_of_effect(effect: Effect, place: str) -> None:
     if effect.request is not None:
-        with _at(f"{place}.request"):
+        with at(f"{place}.request"):
             effect.request = normalise_route(effect.request)
-        with _at(f"{place}.lookup"):
+        with at(f"{place}.lookup"):
             effect.lookup = None if effect.lookup is None else normalise_route(effect.lookup)
     elif effect.key_header is not None:
         raise InputError(f"{place}.key_header: only a request has headers; name the key with key_argument")

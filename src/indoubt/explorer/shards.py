@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from indoubt.explorer.tally import Tally, next_step
-from indoubt.history.inputs import InputError, read_text
+from indoubt.history.inputs import InputError, read_text, refuse_newer, version_of
 from indoubt.history.record import MAX_HISTORY_BYTES
 from indoubt.history.report import Report
 from indoubt.history.schedule import Origin
@@ -46,10 +46,6 @@ class Shard(Struct, kw_only=True):
         }
 
 
-class _Label(Struct):
-    version: int
-
-
 def parse_shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,4})\s*/\s*(\d{1,4})", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_SHARDS:
@@ -81,8 +77,7 @@ def read_shards(places: list[Path]) -> list[Shard]:
 def _read_shard(path: Path) -> Shard:
     text = read_text(path, MAX_HISTORY_BYTES)
     try:
-        if msgspec.json.decode(text, type=_Label).version > SHARD_VERSION:
-            raise InputError(f"{path}: it is from a newer indoubt; upgrade to read it")
+        refuse_newer(version_of(text), SHARD_VERSION, f"{path}: version")
         shard = msgspec.json.decode(text, type=Shard)
         for run in shard.report.graded_runs:
             run.history  # noqa: B018 - unpacking it is the check

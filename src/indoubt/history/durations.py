@@ -2,6 +2,9 @@
 
 import math
 import re
+from datetime import timedelta
+
+Duration = float | str | timedelta
 
 _SPELLINGS = {
     0.001: "ms millisecond milliseconds",
@@ -15,8 +18,8 @@ _UNITS = {unit: seconds for seconds, units in _SPELLINGS.items() for unit in uni
 _TERM = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([a-z]+)\s*")
 
 
-def parse_duration(value: str | float, *, may_be_zero: bool = False) -> float:
-    text = str(value).strip().lower()
+def parse_duration(value: Duration, *, may_be_zero: bool = False) -> float:
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
     terms = _TERM.findall(text)
     if terms and not _TERM.sub("", text) and all(unit in _UNITS for _, unit in terms):
         seconds = sum(float(amount) * _UNITS[unit] for amount, unit in terms)

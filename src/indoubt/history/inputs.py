@@ -2,7 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -11,6 +13,7 @@ import msgspec
 MAX_INPUT_BYTES = 4 * 1024 * 1024
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
+Value = TypeVar("Value")
 
 _TYPE_NAMES = {
     "str": "a string",
@@ -26,6 +29,10 @@ class InputError(Exception):
     """The user's file or command is wrong, and the message says how."""
 
 
+class _Versioned(msgspec.Struct):
+    version: int
+
+
 def read_text(path: Path, limit_bytes: int = MAX_INPUT_BYTES) -> str:
     try:
         if path.stat().st_size > limit_bytes:
@@ -35,6 +42,37 @@ def read_text(path: Path, limit_bytes: int = MAX_INPUT_BYTES) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_toml(path: Path, convert: Callable[[dict[str, Any]], Value]) -> Value:
+    text = read_text(path)
+    try:
+        return convert(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: values are nested too deeply") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def refuse_newer(version: object, known: int, place: str = "version:") -> None:
+    if isinstance(version, int) and version > known:
+        raise InputError(f"{place} {version} is from a newer indoubt; upgrade to read it")
+
+
+def version_of(text: str) -> int:
+    """Read by itself, since a newer version's other fields may fit nothing that is known."""
+    return msgspec.json.decode(text, type=_Versioned).version
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Say where a value that cannot be read is."""
+    try:
+        yield
+    except (ValueError, re.error) as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

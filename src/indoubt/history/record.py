@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from indoubt.history.events import AnyEvent, Identity
-from indoubt.history.inputs import InputError, read_text
+from indoubt.history.inputs import InputError, read_text, refuse_newer, version_of
 from indoubt.history.schedule import Schedule
 
 HISTORY_FORMAT = "indoubt.history"
@@ -75,11 +75,6 @@ class DamagedHistoryError(Exception):
     """The file is a history, but not a whole one."""
 
 
-class _Label(Struct):
-    format: str
-    version: int
-
-
 def write_history(path: Path, history: History, summary: dict[str, Any] | None = None) -> None:
     """The summary is for readers. Whoever judges the file again ignores it."""
     header = {"format": HISTORY_FORMAT, "version": HISTORY_VERSION, **msgspec.structs.asdict(history)}
@@ -96,9 +91,7 @@ def read_history(path: Path) -> History:
     if header and HISTORY_FORMAT not in header:
         raise InputError(f"{path}: not a history; a check writes them as *.history.jsonl in its --out folder")
     try:
-        version = msgspec.json.decode(header, type=_Label).version
-        if version > HISTORY_VERSION:
-            raise InputError(f"{path}: version {version} is from a newer indoubt; upgrade to read it")
+        refuse_newer(version_of(header), HISTORY_VERSION, f"{path}: version")
         history = msgspec.json.decode(header, type=History)
         decoder = msgspec.json.Decoder(AnyEvent)
         for number, line in lines:  # noqa: B007 - the handler below reports `number`

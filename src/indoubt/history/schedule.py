@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from indoubt.history.events import BranchJoin, Event, FaultKind, Outbound, Phase, StateKind
-from indoubt.history.inputs import InputError, convert_table, read_text
+from indoubt.history.inputs import InputError, convert_table, read_text, refuse_newer
 
 SCHEDULE_VERSION = 1
 MAX_FAULTS = 1_000
@@ -100,8 +100,7 @@ def read_schedule(path: Path) -> tuple[Schedule, Origin]:
     text = read_text(path)
     try:
         stored = convert_table(_ScheduleFile, json.loads(text), "")
-        if stored.version > SCHEDULE_VERSION:
-            raise InputError(f"version: {stored.version} is from a newer indoubt; upgrade to read it")
+        refuse_newer(stored.version, SCHEDULE_VERSION)
         faults = [_read_fault(table, f"faults[{index}]") for index, table in enumerate(stored.faults)]
         return Schedule(str(stored.seed), faults), convert_table(Origin, stored.origin, "origin")
     except (InputError, ValueError, RecursionError) as error:

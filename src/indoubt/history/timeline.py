@@ -16,14 +16,9 @@ _DROPPED |= {"doubt_since", "budget_since", "key_expires", "deadline_remaining_m
 _ALIASED = ("pid", "digest", "id", "request", "shows")
 
 
-def normalise(history: History) -> Timeline:
-    """Times go. Process ids, digests and generated ids become aliases that keep which were equal."""
-    return _alias(msgspec.to_builtins(history.events))
-
-
 def compare_timelines(first: History, second: History) -> str | None:
     """The first event that differs. Concurrent calls may come in either order, so each one's events stay together."""
-    timelines = (_alias(_by_strand(msgspec.to_builtins(history.events))) for history in (first, second))
+    timelines = (normalise(_by_strand(msgspec.to_builtins(history.events))) for history in (first, second))
     for one, other in zip_longest(*timelines):
         if one != other:
             return f"{json.dumps(one)[:300]} in one run is {json.dumps(other)[:300]} in the other"
@@ -45,7 +40,8 @@ def _by_strand(events: Timeline) -> Timeline:
     return [event for *_, event in sorted(placed, key=lambda place: place[:3])]
 
 
-def _alias(events: Timeline) -> Timeline:
+def normalise(events: Timeline) -> Timeline:
+    """Times go. Process ids, digests and generated ids become aliases that keep which were equal."""
     aliases: dict[bool, dict[object, str]] = defaultdict(dict)
 
     def clean(name: str, value: Any) -> Any:

@@ -44,6 +44,10 @@ class Briefing:
         self.errors: list[Exception] = []
 
     @property
+    def is_in_doubt(self) -> bool:
+        return any(isinstance(error, InDoubt) for error in self.errors)
+
+    @property
     def words(self) -> str | None:
         ours = [error for error in self.errors if isinstance(error, LedgerError)]
         # In a tool with several effects, doubt matters most.

@@ -1,9 +1,11 @@
 """An HTTP write through the ledger, with httpx or httpx2. Each request sent is one durable attempt."""
 
 import inspect
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any, Unpack
 
@@ -20,7 +22,8 @@ from indoubt.ledger.shells import drive, drive_async
 
 # By name, so that neither package need be imported. No byte of the request has left when these are raised.
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "PoolTimeout"}
-_NEVER_SENDABLE = {"UnsupportedProtocol", "InvalidURL"}
+_NEVER_SENDABLE = {"UnsupportedProtocol"}
+_HEADER = re.compile(rb"[\w!#$%&'*+.^`|~-]+:(\S([^\r\n\0]*\S)?)?")
 
 
 class Refused(NotApplied):
@@ -87,16 +90,16 @@ class HttpWriter:
         ignored = {name: body[name] for name in ignore if isinstance(body, dict) and name in body}
         compared = {name: body[name] for name in body if name not in ignored} if ignored else body
         # A bad header or URL must show now, and not once an attempt is on record.
-        self._client.build_request(method, url, params=params, headers=headers, data=data)
+        self._check_sendable(self._client.build_request(method, url, params=params, headers=headers, data=data))
         logical = LogicalRequest()
 
         def send(first: str | None) -> Any:
             sent = compared | values.decode(first) if first else compared
-            keyed = {self._key_header: f"{self._quote}{current().key}{self._quote}"} if self._key_header else {}
-            # A redirect would be a second request inside one attempt, and its failure would look like no send at all.
-            options = {form: sent, "params": params, "headers": {**(headers or {}), **keyed}, "follow_redirects": False}
-            exchange = _Exchange(logical, self._refusals, has_key=bool(keyed))
-            return (exchange.run_async if self._is_async else exchange.run)(self._client, method, url, options)
+            request = self._client.build_request(method, url, params=params, headers=headers, **{form: sent})
+            if self._key_header:
+                request.headers[self._key_header] = f"{self._quote}{current().key}{self._quote}"
+            exchange = _Exchange(logical, self._refusals, request, has_key=bool(self._key_header))
+            return (exchange.run_async if self._is_async else exchange.run)(self._client)
 
         steps: Steps = self._ledger.call_steps(
             self._policy,
@@ -112,9 +115,17 @@ class HttpWriter:
         )
         return (drive_async if self._is_async else drive)(self._ledger.backend, steps)
 
+    def _check_sendable(self, request: Any) -> None:
+        if self._client.is_closed:
+            raise RuntimeError("the client has been closed")
+        for name, value in request.headers.raw:
+            if not _HEADER.fullmatch(name + b":" + value):  # httpx finds out only as it sends
+                raise ValueError(f"the header {name.decode(errors='replace')} has a line break or space at an end")
+
 
 class _Exchange:
-    def __init__(self, logical: LogicalRequest, refusals: set[int], *, has_key: bool) -> None:
+    def __init__(self, logical: LogicalRequest, refusals: set[int], request: Any, *, has_key: bool) -> None:
+        self._request, self._has_left = request, False
         self._logical = logical
         self._refusals = refusals
         self._has_key = has_key
@@ -126,15 +137,24 @@ class _Exchange:
             logical.launch()
         self._generation = logical.attempts
 
-    def run(self, client: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+    # A redirect would be a second request inside one attempt, and its failure would look like no send at all.
+    def run(self, client: Any) -> Any:
+        self._request.extensions["trace"] = self._trace
         with self._sending():
-            response = client.request(method, url, **options)
+            response = client.send(self._request, follow_redirects=False)
         return self._read(response)
 
-    async def run_async(self, client: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+    async def run_async(self, client: Any) -> Any:
+        async def trace(event: str, details: object) -> None:
+            self._trace(event, details)
+
+        self._request.extensions["trace"] = trace
         with self._sending():
-            response = await client.request(method, url, **options)
+            response = await client.send(self._request, follow_redirects=False)
         return self._read(response)
+
+    def _trace(self, event: str, _: object) -> None:
+        self._has_left |= "send_request" in event
 
     @contextmanager
     def _sending(self) -> Iterator[None]:
@@ -143,7 +163,9 @@ class _Exchange:
         except BaseException as error:
             self._logical.cancel()
             name = type(error).__name__
-            if name in _NEVER_SENT | _NEVER_SENDABLE:
+            # Hooks, auth flows and retrying transports make further requests inside one send.
+            is_own = getattr(error, "_request", None) is self._request and not self._has_left
+            if is_own and name in _NEVER_SENT | _NEVER_SENDABLE:
                 retry_after = 0 if name in _NEVER_SENT else None
                 raise NotApplied(f"the request was never sent: {name}", retry_after=retry_after) from error
             raise
@@ -177,6 +199,9 @@ def _body(response: Any) -> Any:
 def _retry_after(response: Any) -> float:
     text = response.headers.get("Retry-After", "").strip()
     try:
-        return float(text) if text.isdecimal() else max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
+        if text.isdecimal():
+            return float(text)
+        moment = parsedate_to_datetime(text)
+        return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time())
     except ValueError:
         return 0.0

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
+from indoubt.history.durations import Duration
 from indoubt.history.ledger import Effect, Entry, Grant, Request, State
 from indoubt.ledger import values
 from indoubt.ledger.attempts import Resolve, Start
@@ -20,7 +21,7 @@ from indoubt.ledger.context import scoped_callers
 from indoubt.ledger.leases import Heartbeat
 from indoubt.ledger.operation import DEFAULT_JOB, Caller
 from indoubt.ledger.owners import own_name
-from indoubt.ledger.policy import Duration, Policy, PolicyOptions, to_seconds
+from indoubt.ledger.policy import Policy, PolicyOptions, to_seconds
 from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup
 from indoubt.ledger.shells import drive, drive_async
 from indoubt.ledger.tables import DEFAULT_QUEUE, check_name, check_write_action

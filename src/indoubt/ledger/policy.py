@@ -1,12 +1,9 @@
 """The options of an effect, checked once."""
 
-from datetime import timedelta
 from typing import TypedDict
 
-from indoubt.history.durations import parse_duration
+from indoubt.history.durations import Duration, parse_duration
 from indoubt.ledger.attempts import Limits
-
-Duration = float | str | timedelta
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -49,6 +46,6 @@ class Policy:
 
 def to_seconds(name: str, duration: Duration) -> float:
     try:
-        return parse_duration(duration.total_seconds() if isinstance(duration, timedelta) else duration)
+        return parse_duration(duration)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None

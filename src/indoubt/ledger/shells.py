@@ -7,6 +7,7 @@ from typing import Any
 from indoubt.ledger.backend import Backend
 from indoubt.ledger.call import Invoke, NeverAwaitedError, NeverDispatchedError, Steps
 from indoubt.ledger.context import refusals, running
+from indoubt.ledger.errors import InDoubt
 from indoubt.ledger.operation import Operation
 
 
@@ -89,6 +90,10 @@ async def _invoke_async(step: Invoke) -> Any:
     try:
         result = step.work(step.ignored)
         return await result if inspect.isawaitable(result) else result
+    except BaseException as error:
+        if not isinstance(error, Exception) and (noted := refusals.get()) is not None:
+            noted.append(InDoubt("it was cancelled", key=step.current.name, job=step.current.job))
+        raise
     finally:
         running.reset(token)
 

@@ -17,6 +17,10 @@ def _dump_model(value: Any) -> Any:
         return value.model_dump(mode="json", by_alias=True)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, str):  # msgspec takes no subclass, and LangChain's message text is one
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     raise TypeError(f"{type(value).__name__} cannot be stored as JSON")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -175,22 +177,26 @@ class _Branch:
         return getattr(self._proc, name)
 
     def invoke(self, *args: Any, **options: Any) -> Any:
-        try:
-            result = self._proc.invoke(*args, **options)
-        except Exception as error:
-            self._arrive(error)
-            raise
-        self._arrive(None)
-        return result
+        with self._running():
+            return self._proc.invoke(*args, **options)
 
     async def ainvoke(self, *args: Any, **options: Any) -> Any:
+        with self._running():
+            return await self._proc.ainvoke(*args, **options)
+
+    async def astream(self, *args: Any, **options: Any) -> Any:
+        with self._running():
+            async for chunk in self._proc.astream(*args, **options):
+                yield chunk
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         try:
-            result = await self._proc.ainvoke(*args, **options)
+            yield
         except Exception as error:
             self._arrive(error)
             raise
         self._arrive(None)
-        return result
 
     def _arrive(self, error: Exception | None) -> None:
         if any(kind.__name__ == "GraphBubbleUp" for kind in type(error).__mro__):  # an interrupt is no failure

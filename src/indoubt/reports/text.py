@@ -19,6 +19,10 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def warn(message: str) -> None:
+    print(one_line(f"indoubt: {message}"), file=sys.stderr)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -7,10 +7,7 @@ import ipaddress
 import json
 import mmap
 import os
-import shlex
-import shutil
 import socket
-import stat
 import subprocess
 import sys
 import tempfile
@@ -20,14 +17,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from indoubt.probe import relay
 from indoubt.probe.channel import Channel
 from indoubt.probe.detours import HOSTS_ADDRESS
 from indoubt.probe.link import SETTINGS_VARIABLE
 from indoubt.runner.environment import address_variables, base_variables, trust_variables
 from indoubt.runner.program import CannotStartError
-from indoubt.runner.savepoint import Files, read_files, write_files
+from indoubt.runner.savepoint import Files
 from indoubt.runner.setup import Setup
+from indoubt.runner.shims import relay_command, stdio_servers, write_shims
+from indoubt.runner.workspace import Workspace
 
 FORKED_HASH_SEED = "0"
 
@@ -37,7 +35,6 @@ _START_KEEPER = "import _indoubt_probe.keeper as keeper; keeper.main()"
 _KEEPER_PATIENCE_SECONDS = 120
 _KEEPER_EXIT_SECONDS = 2
 _LINES = ("calls", "relays")
-_EMPTIED = ("home", "tmp", "bells")
 
 
 class NoNamespaceError(Exception):
@@ -57,12 +54,7 @@ class Lane:
         self._process: subprocess.Popen[bytes] | None = None
         self._allowed = [target.rpartition(":") for target in setup.contract.network.allow if target[0] != "/"]
         self._hosts = {host: _inner_address(host, number) for number, (host, _, _) in enumerate(self._allowed)}
-        for name in _EMPTIED:
-            if template:
-                shutil.copytree(template.folder / name, self.folder / name, symlinks=True)
-            else:
-                (self.folder / name).mkdir()
-        self._keep_present_files()
+        self.workspace: Workspace = Workspace(self.folder, template.workspace if template else None)
         self.link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.link.bind(str(self.folder / "link"))
         self.link.setblocking(False)
@@ -111,31 +103,16 @@ class Lane:
         if not new:
             return True
         self.preloaded += len(new)
-        self._empty()
+        self.workspace.empty()
         self.tell({"preload": new})
         answer, _ = self.hear()
-        self._keep_present_files()
+        self.workspace.keep_present_files()
         return bool(answer["single_threaded"])
 
-    def save_files(self) -> Files | None:
-        was_project_written = any(self.folder.glob("layers/*/upper/*"))
-        return None if was_project_written else read_files(self.folder, ("home", "tmp"))
-
     def prepare(self, saved: Files | None) -> None:
-        self._empty()
+        self.workspace.empty()
         self.tell({"renew": True})
-        if saved is not None:
-            write_files(self.folder, saved)
-            return
-        contract = self.setup.contract
-        for pattern in contract.agent.files:
-            for source in contract.folder.glob(pattern):
-                for file in source.rglob("*") if source.is_dir() else [source]:
-                    if file.is_file():
-                        target = self.home / file.relative_to(contract.folder)
-                        target.parent.mkdir(parents=True, exist_ok=True)
-                        shutil.copyfile(file, target)
-                        target.chmod(file.stat().st_mode | stat.S_IWUSR)
+        self.workspace.fill(self.setup.contract, saved)
 
     def interrupt(self) -> None:
         """From any thread: the keeper sees us gone, kills its workers and leaves."""
@@ -153,14 +130,6 @@ class Lane:
         self.clock_offset.close()
         for line in (self.channel.line, self.link, self.calls, self.relays, *self._sockets):
             line.close()
-
-    def _keep_present_files(self) -> None:
-        """Libraries made them as they loaded, and a fork will not make them again."""
-        self._kept_files = {str(path) for name in _EMPTIED for path in (self.folder / name).rglob("*")}
-
-    def _empty(self) -> None:
-        for name in _EMPTIED:
-            empty_folder(str(self.folder / name), self._kept_files)
 
     def _forward_targets(self) -> list[tuple[str, int]]:
         return sorted({(host, int(port)) for host, _, port in self._allowed}) if self.setup.isolate else []
@@ -203,8 +172,8 @@ class Lane:
         proxy = None if setup.isolate and (setup.program.is_python or setup.draft) else _url(self.proxy)
         variables |= address_variables(contract, urls, _url(self.model), proxy, self._hosts | host_names)
         variables |= trust_variables(setup.authority.file) if setup.authority else {}
-        if self._stdio_servers() and not setup.program.is_python:
-            variables["PATH"] = f"{self._write_shims()}{os.pathsep}{variables.get('PATH', os.defpath)}"
+        if stdio_servers(contract) and not setup.program.is_python:
+            variables["PATH"] = f"{write_shims(setup, self.folder)}{os.pathsep}{variables.get('PATH', os.defpath)}"
         variables[SETTINGS_VARIABLE] = json.dumps(self._probe_settings())
         self.tell({"environment": variables, "forks": setup.can_fork})
 
@@ -230,28 +199,6 @@ class Lane:
         ports = {80, 443} | {int(host.partition(":")[2] or 443) for host in self.setup.contract.hosts}
         return [(HOSTS_ADDRESS, port) for port in sorted(ports)] if self.setup.isolate else [("127.0.0.1", 0)]
 
-    def _stdio_servers(self) -> dict[str, str]:
-        """Each is known by the last word of its command, since the agent may spell the rest differently."""
-        servers = self.setup.contract.mcp.items()
-        return {name: os.path.basename(server.command[-1]) for name, server in servers if server.url is None}
-
-    def _relay_command(self) -> list[str]:
-        return [sys.executable, "-I", "-S", relay.__file__, str(self.folder / "relays")]
-
-    def _write_shims(self) -> Path:
-        """For an agent without the probe: its server's program, found first on PATH."""
-        folder = self.setup.scratch / f"shims-{self.folder.name}"
-        folder.mkdir()
-        cases: dict[str, str] = {}
-        for name, last in self._stdio_servers().items():
-            program = os.path.basename(self.setup.contract.mcp[name].command[0])
-            case = f'case "$0 $*" in *{shlex.quote(last)}*) exec {shlex.join([*self._relay_command(), name])};; esac\n'
-            cases[program] = cases.get(program, "") + case
-        for program, lines in cases.items():
-            (folder / program).write_text(f'#!/bin/sh\n{lines}PATH="${{PATH#*:}}" exec {shlex.quote(program)} "$@"\n')
-            (folder / program).chmod(0o755)
-        return folder
-
     def _probe_settings(self) -> dict[str, Any]:
         setup = self.setup
         contract = setup.contract
@@ -271,24 +218,13 @@ class Lane:
             "hosts": [host.partition(":")[0] for host in contract.hosts],
             "hosts_port": _port(self.host_listeners[0]) if self.host_listeners and not setup.isolate else None,
             "local_ports": {urlsplit(url).port or 80: _port(self.services[name]) for name, url in fixed_urls.items()},
-            "stdio_servers": self._stdio_servers(),
-            "relay": self._relay_command(),
+            "stdio_servers": stdio_servers(contract),
+            "relay": relay_command(self.folder),
             "discovers": setup.draft is not None,
             "functions": contract.functions,
             "observes": setup.observes,
             "calls": str(self.folder / "calls"),
         }
-
-
-def empty_folder(folder: str, kept: set[str]) -> None:
-    # An agent may have made its folders read-only.
-    os.chmod(folder, stat.S_IRWXU)
-    for entry in list(os.scandir(folder)):
-        is_folder = entry.is_dir(follow_symlinks=False)
-        if is_folder:
-            empty_folder(entry.path, kept)
-        if entry.path not in kept:
-            (os.rmdir if is_folder else os.unlink)(entry.path)
 
 
 def _inner_address(host: str, number: int) -> str:

@@ -181,7 +181,7 @@ class Run:
         if (
             self._wire.has_faults_in_progress()
             or self._notes.outside_writes
-            or (files := self._lane.save_files()) is None
+            or (files := self._lane.workspace.save()) is None
         ):
             return
         events, memory = list(self._journal.events), pickle.dumps(self._memory)

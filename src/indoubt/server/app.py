@@ -1,5 +1,6 @@
 """The app, and uvicorn around it."""
 
+import re
 import socket
 import ssl
 import sys
@@ -69,6 +70,9 @@ class _BoundedProtocol(HttpToolsProtocol):
             return
         if self._head_bytes is not None:
             self._head_bytes += len(data)
+            if b"pgrade:" in data:  # on an offer of HTTP/2, as from `curl --http2`, httptools drops the body
+                head, *rest = data.partition(b"\r\n\r\n")
+                data = b"".join([re.sub(rb"(?i)\nupgrade:", b"\nDeclined-Upgrade:", head), *rest])
         super().data_received(data)
         if (self._head_bytes or 0) >= MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's head is larger than the limit of {MAX_HEAD_BYTES // 1024} KiB.")

@@ -1,7 +1,7 @@
 """The store in one SQLite file: WAL, flushed on every commit."""
 
-import _thread
 import functools
+import os
 import sqlite3
 import threading
 import time
@@ -26,7 +26,9 @@ _SCHEMA = [
 _MOVED = """SELECT column1, column2, coalesce(version, 0) FROM ({rows})
 LEFT JOIN indoubt_documents ON space = column1 AND key = column2 WHERE coalesce(version, 0) != column3"""
 _ROWS_PER_STATEMENT = 192
-_ROWS_PER_CHECKPOINT = 3000
+_PAGE_BYTES = 2048  # a commit writes whole pages, and most records are small
+_PAGES_PER_COMMIT = 3
+_PAGES_PER_CHECKPOINT = 8000
 _CAUSES = {
     "SQLITE_BUSY": "another process has kept it locked for too long",
     "SQLITE_FULL": "the disk is full",
@@ -44,8 +46,8 @@ class SqliteStore(Store):
         self._path = path
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._checkpointing = threading.Lock()
-        self._rows_since_checkpoint = 0
+        # At random, so that processes which write only once still share the work.
+        self._pages_since_checkpoint = int.from_bytes(os.urandom(4)) % _PAGES_PER_CHECKPOINT
         self._connection: sqlite3.Connection | None = None
         self._start_batching()
         super().__init__()
@@ -100,26 +102,27 @@ class SqliteStore(Store):
                 connection = self._connected()
                 connection.execute("BEGIN IMMEDIATE")
                 try:
-                    outcomes = _write(connection, changes)
+                    outcomes, pages = _write(connection, changes)
                     connection.execute("COMMIT")
                 finally:
                     if connection.in_transaction:
                         connection.execute("ROLLBACK")
             except sqlite3.Error as error:
                 raise self._explain(error) from error
-            self._rows_since_checkpoint += len(changes) + len(changes[0].writes) + 1
-            if self._rows_since_checkpoint > _ROWS_PER_CHECKPOINT and self._checkpointing.acquire(blocking=False):
-                self._rows_since_checkpoint = 0
-                _thread.start_new_thread(self._checkpoint, ())
+            self._pages_since_checkpoint += pages
+            if self._pages_since_checkpoint > _PAGES_PER_CHECKPOINT:
+                self._pages_since_checkpoint = 0
+                self._checkpoint(connection)
         return outcomes
 
-    def _checkpoint(self) -> None:
-        """Off the callers' path. SQLite's own checkpoint, which would make one of them wait, then has little to do."""
-        try:
-            with suppress(sqlite3.Error, StoreError), closing(self._connect(create=False)) as connection:
+    def _checkpoint(self, writer: sqlite3.Connection) -> None:
+        """Under the write lock: before 3.51.3, SQLite can lose a commit that another connection makes during one."""
+        with suppress(sqlite3.Error, StoreError), closing(self._connect(create=False)) as connection:
+            writer.execute("BEGIN IMMEDIATE")
+            try:
                 connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-        finally:
-            self._checkpointing.release()
+            finally:
+                writer.execute("ROLLBACK")
 
     def _connected(self) -> sqlite3.Connection:
         # Never created again: if the file has gone, an empty one would let every old effect run a second time.
@@ -127,10 +130,9 @@ class SqliteStore(Store):
         return self._connection
 
     def _disconnect(self) -> None:
-        with self._checkpointing:
-            if self._connection is not None:
-                self._connection.close()
-                self._connection = None
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
 
     def _connect(self, create: bool) -> sqlite3.Connection:
         if not create and not self._path.exists():
@@ -141,8 +143,8 @@ class SqliteStore(Store):
         try:
             if not self._has_schema(connection) and not create:
                 raise StoreError(f"{self.name} holds no ledger")
-            connection.execute("PRAGMA page_size = 2048")  # a commit writes whole pages, and most records are small
-            connection.execute("PRAGMA wal_autocheckpoint = 10000")
+            connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+            connection.execute("PRAGMA wal_autocheckpoint = 0")
             connection.execute("PRAGMA cache_size = -65536")
             self._use_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
@@ -180,8 +182,8 @@ class SqliteStore(Store):
         return StoreError(f"{self.name}: {_CAUSES.get(family, 'it could not be used')} ({error})")
 
 
-def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
-    """A few long statements, because each one hands the GIL to every other waiting thread."""
+def _write(connection: sqlite3.Connection, changes: list[Change]) -> tuple[list[bool], int]:
+    """With a guess at the pages written. A few long statements, since each hands the GIL to every waiting thread."""
     places: list[object] = []
     for change in changes:
         for read in change.reads:
@@ -191,7 +193,7 @@ def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
         versions[space, key] = version
     writes: list[object] = []
     log: list[object] = []
-    outcomes = []
+    outcomes, pages = [], _PAGES_PER_COMMIT
     for change in changes:
         for space, key, seen in change.reads:
             if versions.get((space, key), seen) != seen:
@@ -202,11 +204,12 @@ def _write(connection: sqlite3.Connection, changes: list[Change]) -> list[bool]:
             for write in change.writes:
                 versions[write[:2]] = write[2]
                 writes += write
+                pages += 1 + len(write[4]) // _PAGE_BYTES
             for entry in change.log:
                 log += entry
     _run_rows(connection, PUT, writes, 5)
     _run_rows(connection, APPEND, log, 2)
-    return outcomes
+    return outcomes, pages
 
 
 def _run_rows(connection: sqlite3.Connection, sql: str, values: list[object], width: int) -> list[Any]:

@@ -1,6 +1,5 @@
 """From `watch.toml` to values that are known to make sense."""
 
-import tomllib
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from indoubt.history.durations import parse_duration
-from indoubt.history.inputs import InputError, convert_table, read_text
+from indoubt.history.inputs import InputError, at, convert_table, read_toml, refuse_newer
 from indoubt.ledger.backend import default_database
 from indoubt.ledger.tables import check_name
 from indoubt.watch.connect import is_plain
@@ -68,23 +67,13 @@ def find_config(named: str | None, only_job: str | None = None) -> Config:
 
 def load_config(path: Path, only_job: str | None = None) -> Config:
     """With `only_job`, a slip in another job's table does no harm."""
-    text = read_text(path)
-    try:
-        table = tomllib.loads(text)
-        if only_job is not None and isinstance(jobs := table.get("jobs"), dict):
-            table["jobs"] = {name: job for name, job in jobs.items() if job_name(name) == job_name(only_job)}
-        config = _convert(table, path.absolute().parent)
-        config.changed = max(path.stat().st_mtime, path.stat().st_ctime)
-        return config
-    except (InputError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"{path}: {error}") from None
-    except RecursionError:
-        raise InputError(f"{path}: nested too deeply") from None
+    config = read_toml(path, lambda table: _convert(table, path.absolute().parent, only_job))
+    config.changed = max(path.stat().st_mtime, path.stat().st_ctime)
+    return config
 
 
-def _convert(table: dict[str, Any], folder: Path) -> Config:
-    if isinstance(version := table.get("version"), int) and version > CONFIG_VERSION:
-        raise InputError(f"version: {version} is newer than this indoubt, which knows {CONFIG_VERSION}; upgrade it")
+def _convert(table: dict[str, Any], folder: Path, only_job: str | None) -> Config:
+    refuse_newer(table.get("version"), CONFIG_VERSION)
     document = convert_table(_Document, table, "")
     if document.ping is not None and not is_url(document.ping):
         raise InputError("ping: expected an http:// or https:// URL")
@@ -99,10 +88,10 @@ def _convert(table: dict[str, Any], folder: Path) -> Config:
         config.doubt_limit = _duration("doubt_limit", document.doubt_limit)
     for spelled, written in document.jobs.items():
         name, place = job_name(spelled), f"jobs.{spelled}"
-        try:
+        if only_job is not None and name != job_name(only_job):
+            continue
+        with at("jobs"):
             check_name("job", name)
-        except ValueError as error:
-            raise InputError(f"jobs: {error}") from None
         if isinstance(written, dict) and isinstance(written.get("since"), date):
             written["since"] = written["since"].isoformat()
         job = convert_table(_Job, written, place)
@@ -123,10 +112,8 @@ def _read_source(written: str | dict[str, Any], place: str, folder: Path) -> Sou
 
 
 def _duration(place: str, value: float | str) -> float:
-    try:
+    with at(place):
         return parse_duration(value, may_be_zero=True)
-    except ValueError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _located(location: str, folder: Path) -> str:

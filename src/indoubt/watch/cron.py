@@ -35,7 +35,7 @@ def check_cron(text: str) -> str:
         )
     if len(fields) != 5:
         raise ValueError(f"{text!r} needs five fields: minute, hour, day of the month, month and day of the week")
-    fields[4] = re.sub("-sun", "-7", fields[4], flags=re.IGNORECASE)  # or sat-sun would run backwards
+    fields[4] = re.sub("(?<!sun)(?<!0)-sun", "-7", fields[4], flags=re.IGNORECASE)  # or sat-sun would run backwards
     try:
         next(CronSim(" ".join(fields), datetime(2000, 1, 1)))
     except CronSimError as error:

@@ -35,6 +35,8 @@ def read_crontab(text: str, name: str, zone: str, *, has_users: bool) -> Iterato
         try:
             if (setting := _SETTING.fullmatch(line)) and setting[1] == "CRON_TZ":
                 zone = check_zone(setting[2].strip("'\""))
+                yield Line(line, remark=f"line {number}: Debian's cron ignores CRON_TZ; there, correct the time zones")
+                continue
             if setting or not line.strip() or line.lstrip().lower().startswith(("#", "@reboot")):
                 yield Line(line)
                 continue

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from msgspec import Meta, Struct
 
 from indoubt.history.durations import format_duration, parse_duration
-from indoubt.history.inputs import InputError
+from indoubt.history.inputs import InputError, at
 from indoubt.history.times import parse_time
 from indoubt.watch.cron import check_cron, check_zone
 
@@ -85,11 +85,9 @@ def read_terms(written: WrittenTerms, place: str) -> Terms:
         **dict.fromkeys(("every", "max_runtime", "valid_for"), parse_duration),
     }
     for name, read in readers.items():
-        try:
-            if (value := getattr(written, name)) is not None:
+        if (value := getattr(written, name)) is not None:
+            with at(place + name):
                 fields[name] = read(value)
-        except ValueError as error:
-            raise InputError(f"{place}{name}: {error}") from None
     if max(fields.get(name, 0) for name in ("every", "grace", "max_runtime", "valid_for")) > _LONGEST_SECONDS:
         raise InputError(f"{place.rstrip('.') or 'the schedule'}: a duration may be at most a hundred years")
     return Terms(**fields)

@@ -4,7 +4,6 @@ import difflib
 import functools
 import unicodedata
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -117,10 +116,6 @@ def _read_verdict(value: object) -> str:
     return verdict
 
 
-def _read_span(value: Any) -> float:
-    return parse_duration(value.total_seconds() if isinstance(value, timedelta) else value)
-
-
 def _read_name(value: object) -> object:
     return str(value) if type(value) is int else value
 
@@ -132,7 +127,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "verdict": _read_verdict,
     "evidence": lambda value: {"key": value} if isinstance(value, str) else value,
     **dict.fromkeys(("at", "next_due", "safe_since"), parse_time),
-    **dict.fromkeys(("period", "valid_for"), _read_span),
+    **dict.fromkeys(("period", "valid_for"), parse_duration),
     **dict.fromkeys(("generation", "run"), _read_name),
     "job": lambda value: job_name(value) if isinstance(value, str) else _read_name(value),
 }

@@ -8,10 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from indoubt.history.durations import Duration
 from indoubt.watch.book import Book, Location
 from indoubt.watch.config import Config, default_location, load_config
 from indoubt.watch.connect import is_plain, open_book
@@ -20,7 +21,6 @@ from indoubt.watch.sources import Source, is_url, read_expectation
 
 GENERATION_VARIABLE = "INDOUBT_GENERATION"
 
-Duration = float | str | timedelta
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 30.0
 _log = logging.getLogger("indoubt.watch")

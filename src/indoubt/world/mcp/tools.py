@@ -24,7 +24,9 @@ def read_message(data: bytes | bytearray) -> Message:
     """Empty for anything that is not a single JSON-RPC message."""
     try:
         message = msgspec.json.decode(data)
-    except (msgspec.DecodeError, RecursionError):
+    except (ValueError, RecursionError):
+        if b'"tools/call"' in data:  # it would reach the server unseen
+            raise UnservedError("the agent sent a tool call that is not valid JSON, or has half a character") from None
         return {}
     if isinstance(message, list) and any(isinstance(part, dict) and is_tool_call(part) for part in message):
         raise UnservedError("the agent sent tool calls in a JSON-RPC batch, which cannot be struck one by one")
@@ -101,5 +103,8 @@ def _is_servers_write(event: object) -> bool:
 
 def _value_of(result: Message) -> Any:
     with suppress(msgspec.DecodeError, LookupError, TypeError):
-        return result.get("structuredContent") or msgspec.json.decode(result["content"][0]["text"])
+        value = result.get("structuredContent") or {"result": result["content"][0]["text"]}
+        # The SDK wraps whatever a tool returns that is not declared as an object.
+        value = value["result"] if list(value) == ["result"] else value
+        return msgspec.json.decode(value) if isinstance(value, str) else value
     return None
