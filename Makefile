@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 PIN := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test soak lint bench pin
+.PHONY: demo test soak mutants lint bench pin
 
 # The first check must exit 1: finding the double refund is the point.
 demo: $(VENV)/demo.installed
@@ -18,6 +18,14 @@ test: lint
 soak: $(VENV)/dev.installed
 	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or no_acknowledged_write or after_a_revocation or each_example or random_changes or 2000_runs"
 
+# From scratch, since mutmut keeps a survivor's result when only the tests have changed.
+mutants: $(VENV)/dev.installed
+	rm -rf mutants
+	$(VENV)/bin/mutmut run
+	@$(VENV)/bin/mutmut results --all true | awk -F. '/__mutmut_/ { all[$$2]++; dead[$$2] += /: (killed|timeout)$$/ } \
+		END { for (group in all) { printf "%s: %d of %d mutants die\n", group, dead[group], all[group]; \
+		low += dead[group] < 0.9 * all[group] } exit low || !NR }'
+
 lint: $(VENV)/dev.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -26,6 +34,7 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/dev.installed
 	$(VENV)/bin/python benchmarks/check_speed.py
+	$(VENV)/bin/python benchmarks/grade_speed.py
 	$(VENV)/bin/python benchmarks/ledger_speed.py
 	$(VENV)/bin/python benchmarks/study_speed.py
 

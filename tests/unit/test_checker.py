@@ -1,7 +1,7 @@
 """Each rule has a legal history, and a nearly identical one that breaks it."""
 
 import pytest
-from histories import fault, history, lookup, start, write
+from histories import fault, history, lookup, start, violations, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,10 +23,6 @@ from indoubt.history.report import Violation
 from indoubt.history.schedule import Fault
 
 A17 = {"effect": "refund", "identity": {"order": "A-17"}}
-
-
-def violations(*events, **terms):
-    return grade(history(*events, **terms)).violations
 
 
 def codes(*events, **terms):
