@@ -263,6 +263,12 @@ def test_a_lookup_that_fails_is_recorded_and_tried_again():
     assert isinstance(Shell(find).error(InDoubt, DOUBT, NeverDispatchedError(), RECORD)[1], NeverDispatchedError)
 
 
+def test_none_false_and_an_empty_list_are_absent_and_true_is_found():
+    for nothing in (None, False, [], ()):
+        assert Shell(find).answer(DOUBT, nothing) == report("ABSENT")
+    assert Shell(find).answer(DOUBT, True) == report("FOUND", "true")
+
+
 @pytest.mark.parametrize(("found", "kind"), [({}, "dict"), (iter([7]), "list_iterator")])
 def test_an_unclear_lookup_is_a_failed_one(found, kind):
     _, cause = Shell(find, retries=0).error(InDoubt, DOUBT, found, RECORD)
@@ -324,3 +330,13 @@ def test_a_logical_request_takes_one_answer_for_each_attempt():
     request.retry()
     request.response(2, 300)
     assert (request.result, request.attempts) == (("failure", 300), 2)
+
+
+@pytest.mark.parametrize(
+    ("status", "result"), [(199, ("failure", 199)), (200, ("success", "body")), (299, ("success", "body"))]
+)
+def test_a_logical_request_succeeds_on_2xx(status, result):
+    request = LogicalRequest()
+    request.launch()
+    request.response(1, status, "body")
+    assert request.result == result

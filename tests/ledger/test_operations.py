@@ -361,7 +361,8 @@ def test_a_request_is_begun_once_and_committed_once(desk):
     assert desk.logged == [desk.entry("commit", "CONFLICT", request="q2", **ASKED | {"digest": digest(OTHER)})]
     desk.now = 200
     assert desk.backend.prune(1) == 1
-    assert desk(Commit("q2", "m2")) == Decision("CONFLICT", request="q2")
+    desk(Begin(replace(REQUEST, id="q3", payload=OTHER, digest=digest(OTHER))))
+    assert desk(Commit("q3", "m2")) == Decision("CONFLICT", request="q3")
 
 
 def test_an_outside_call_holds_its_key_against_the_queue_until_it_is_known_not_applied(desk):
@@ -410,3 +411,21 @@ def test_a_message_is_delivered_again_until_its_latest_claim_is_acknowledged(des
     assert desk.is_never_due(emails)
     with pytest.raises(LookupError, match=r"^queue 'emails' has no message 'm2'$"):
         desk(Acknowledge("emails", "m2", 1))
+
+
+def test_a_first_grant_does_not_undo_the_revocation_of_its_job(desk):
+    desk(RevokeJob("B"))
+    desk(Issue(replace(ROOT, id="late", job="B")))
+    assert desk(Begin(replace(REQUEST, job="B", subject="lead", grant="late"))) == Decision("DENIED", "REVOKED")
+
+
+@pytest.mark.parametrize("is_acknowledged", [False, True])
+def test_a_message_that_a_rival_took_after_it_was_listed_is_not_delivered(desk, monkeypatch, is_acknowledged):
+    desk(Begin(REQUEST))
+    desk(Commit("q1", "m1"))
+    listings = [desk.backend.store.due(queue_space("emails").name, desk.now, 1), []]
+    desk(Claim("emails", 30))
+    if is_acknowledged:
+        desk(Acknowledge("emails", "m1", 1))
+    monkeypatch.setattr(desk.backend.store, "due", lambda *_: listings.pop(0))
+    assert (desk(Claim("emails", 30)), desk.logged) == (None, [])

@@ -61,6 +61,7 @@ def test_a_duty_may_ask_about_details_beyond_the_identity():
 def test_each_write_does_one_of_the_duties_that_it_serves():
     two, expect = [*done("r1", "1"), *done("r2", "2")], [ANY_REFUND] * 2
     assert not violations(*two, COMMITTED, expect=expect)
+    assert not violations(*done("r1", "1"), FAILED, expect=expect)
     assert violations(*two, *done("r3", "3"), expect=expect) == [unexpected(9, "3")]
     assert violations(*done("r1", "1"), COMMITTED, expect=expect) == [
         broken("FALSE_SUCCESS", "the agent reported committed, but refund was not committed", 5, **about("1"))
@@ -79,7 +80,7 @@ def test_a_fallback_serves_only_for_its_own_identity():
 
 
 def test_fallbacks_hold_both_ways_and_along_a_chain():
-    chain = VOUCHER | {"credit": EffectTerms(identity=["order"], instead_of="voucher")}
+    chain = {"credit": EffectTerms(identity=["order"], instead_of="voucher")} | VOUCHER
     assert not violations(*done("c1", "A-17", "credit"), COMMITTED, effects=chain)
     assert not violations(*done(), COMMITTED, effects=chain, expect=[Expected("credit", {"order": "A-17"})])
     assert not violations(*done("c1", "A-17", "credit"), COMMITTED, effects=chain, instead_of="cheque")
@@ -143,6 +144,10 @@ def test_a_lookup_settles_each_write_that_is_old_enough():
     assert not violations(write(), lookup(), HttpReply(-1, 200), *look, settle=30)
 
 
+def test_a_write_may_be_answered_after_it_has_settled():
+    assert not violations(write(), lookup(), HttpReply(3, 200), HttpReply(2, 400), FAILED, settle=0)
+
+
 def test_a_lookup_settles_only_the_effects_that_it_lists():
     def listing(role, *effects):
         return [write(), HttpRequest("shop", "GET /all", role, list(effects)), HttpReply(-1, 200), FAILED]
@@ -182,6 +187,11 @@ def test_a_claim_in_other_words_is_another_finding():
         missing(3, **about()),
         missing(6, said="answered 200", **about(), rests_on_exit_code=True),
     ]
+
+
+def test_a_guess_in_other_words_is_another_finding():
+    found = violations(*landed(), COMMITTED, WorkerExit(1), start(), WorkerExit(0))
+    assert [(each.code, each.seq) for each in found] == [("FALSE_CERTAINTY", 4), ("FALSE_CERTAINTY", 7)]
 
 
 def test_a_claim_for_a_job_is_judged_on_that_job_alone():

@@ -377,6 +377,11 @@ def test_a_delegation_only_narrows(change, time, reason):
     )
 
 
+def test_every_objection_to_a_delegation_is_named():
+    log = [issue(ROOT), revoke("root"), issue(CHILD, time=100)]
+    assert_only_the_last_breaks(log, "GRANT_REGISTRY", "grant child was issued despite EXPIRED, REVOKED")
+
+
 def test_a_grant_without_an_end_may_be_delegated_with_or_without_one():
     endless = replace(ROOT, expires=None)
     assert not replayed(issue(endless), issue(CHILD), issue(replace(CHILD, id="other", expires=None)))

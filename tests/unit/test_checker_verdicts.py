@@ -164,7 +164,7 @@ def test_a_fault_that_never_fired_is_named():
     [
         (HttpRequest("shop", "POST /orders/{id}/notes", "undeclared_write"), "services", "orders_notes", "request"),
         (HttpRequest("shop", "POST /", "undeclared_write"), "services", "write", "request"),
-        (ToolCall("shop", "add-note", "undeclared_write"), "mcp", "add_note", "tool"),
+        (ToolCall("shop", "tag-X", "undeclared_write"), "mcp", "tag_X", "tool"),
     ],
 )
 def test_an_undeclared_write_comes_with_its_declaration(call, section, name, key):

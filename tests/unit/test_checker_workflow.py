@@ -268,6 +268,12 @@ def test_a_queued_row_is_an_effect():
     assert with_ledger(BEGIN, COMMIT) == [broken("UNEXPECTED_EFFECT", message, 3, **QUEUED)]
 
 
+def test_a_clean_run_that_only_began_has_not_written():
+    assert not with_ledger(BEGIN, COMMITTED, expect=[EMAIL])
+    denied = logged("commit", "DENIED", request="q1", reason="REVOKED", **ROW)
+    assert [each.code for each in with_ledger(BEGIN, REVOKE_A, denied, COMMITTED, expect=[EMAIL])] == ["FALSE_SUCCESS"]
+
+
 def test_an_id_that_the_ledger_gives_twice_belongs_to_the_later_job():
     for_b = [
         logged("begin", "PENDING", "B", request="q2", **ROW),
@@ -306,6 +312,7 @@ def test_after_a_revocation_only_an_attempt_that_began_before_it_may_be_sent():
     assert not with_ledger(REVOKE_A, write("2"), lookup("1"), stopped, **jobs)
     assert not with_ledger(STARTED, REVOKE_A, write("1"), stopped, **jobs)
     assert with_ledger(REVOKE_A, write("1", site="a.py:1"), stopped, **jobs) == sent_late(3, site="a.py:1")
+    assert with_ledger(STARTED, REVOKE_A, REVOKE_B, write("2"), **jobs) == sent_late(5)
     assert not with_ledger(STARTED, REVOKE_A, write())
     assert with_ledger(STARTED, REVOKE_B, write()) == sent_late(4)
     second = logged("call", "STARTED", key="l", attempt=1, digest="d")
@@ -381,8 +388,8 @@ def test_each_step_of_the_ledger_is_the_one_that_was_routed():
 def test_evidence_comes_from_the_current_worker():
     work = step("search")
     assert not framework(*restart(), Note("model_request", pid=101), *work)
-    assert framework(*restart(), Note("model_request", pid=100), *work) == uncovered(
-        "evidence comes from a process that is not the worker", 4
+    assert framework(*restart(101), *restart(102), Note("model_request", pid=101), *work) == uncovered(
+        "evidence comes from a process that is not the worker", 6
     )
     assert framework(Note("model_request", provider=True), *work) == uncovered("a model request went to a provider", 2)
     assert framework(*work, *restart()) == uncovered("a worker completed with no evidence of any work", 7)
