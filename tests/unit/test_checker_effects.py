@@ -82,6 +82,7 @@ def test_a_fallback_serves_only_for_its_own_identity():
 def test_fallbacks_hold_both_ways_and_along_a_chain():
     chain = {"credit": EffectTerms(identity=["order"], instead_of="voucher")} | VOUCHER
     assert not violations(*done("c1", "A-17", "credit"), COMMITTED, effects=chain)
+    assert not violations(*done("c1", "A-17", "credit"), COMMITTED, effects=VOUCHER | chain)
     assert not violations(*done(), COMMITTED, effects=chain, expect=[Expected("credit", {"order": "A-17"})])
     assert not violations(*done("c1", "A-17", "credit"), COMMITTED, effects=chain, instead_of="cheque")
     assert not violations(*done("c1", "9", "cheque"), COMMITTED, instead_of="cheque")
