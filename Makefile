@@ -11,12 +11,14 @@ demo: $(VENV)/demo.installed
 	$(VENV)/bin/indoubt check examples/langgraph-refund/faulty --depth 1; test $$? -eq 1
 	$(VENV)/bin/indoubt check examples/langgraph-refund/fixed --depth 1 --require recovered
 
+# Compiled first, or with PYTHONDONTWRITEBYTECODE each of the commands under test would compile its own sources.
 test: lint
+	$(VENV)/bin/python -m compileall -q src
 	$(VENV)/bin/pytest --quiet --numprocesses 3
 
-# The soaks, races and example checks at their full size. It takes about a quarter of an hour.
+# The soaks, races and example checks at their full size. It takes about three quarters of an hour.
 soak: $(VENV)/dev.installed
-	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or no_acknowledged_write or after_a_revocation or each_example or random_changes or 2000_runs"
+	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or specimens_codes or no_acknowledged_write or after_a_revocation or each_example or random_changes or 2000_runs"
 
 # From scratch, since mutmut keeps a survivor's result when only the tests have changed.
 mutants: $(VENV)/dev.installed
@@ -32,11 +34,10 @@ lint: $(VENV)/dev.installed
 	$(VENV)/bin/mypy --strict src
 	$(VENV)/bin/lint-imports
 
+# Every feature beside its peer or baseline. It takes about half an hour, and wants an idle machine.
 bench: $(VENV)/dev.installed
-	$(VENV)/bin/python benchmarks/check_speed.py
-	$(VENV)/bin/python benchmarks/grade_speed.py
-	$(VENV)/bin/python benchmarks/ledger_speed.py
-	$(VENV)/bin/python benchmarks/study_speed.py
+	@for name in check scale grade study ledger watch server; do \
+		$(VENV)/bin/python -u benchmarks/$${name}_speed.py || exit; done
 
 # Needs uv.
 pin:

@@ -108,6 +108,8 @@ def test_what_was_undone_is_missing_and_may_be_done_again():
     assert not violations(*undone, FAILED, *done("r2"), COMMITTED, effects=RECLAIM)
     assert violations(*undone, COMMITTED, effects=RECLAIM) == [missing(8, **about())]
     assert violations(*undone, *landed("r2"), COMMITTED, effects=RECLAIM) == [guessed_success(10)]
+    old_news = [lookup(), HttpReply(-1, 200, ["r1"])]
+    assert violations(*undone, *landed("r2"), *old_news, COMMITTED, effects=RECLAIM) == [guessed_success(12)]
     assert violations(*undone, *done("u2", effect="reclaim"), effects=RECLAIM) == [unexpected(9, "A-17", "reclaim")]
 
 

@@ -21,6 +21,7 @@ class Effects:
         self._attempts: Counter[_Subject] = Counter()
         self._first_commit: dict[_Subject, Outbound] = {}
         self._duty_of_commit: dict[str, Duty] = {}
+        self._undone: set[int] = set()  # showing one of these writes proves nothing of a later one
         self._awaiting_settle: dict[int, Outbound] = {}
         self._to_settle: dict[str, ByIdentity] = defaultdict(ByIdentity)  # each write's time and seq
         self._to_undo: dict[str, ByIdentity] = defaultdict(ByIdentity)  # each duty's position, and its write's seq
@@ -88,7 +89,7 @@ class Effects:
         return pools[0].duties[0].expected.job if pools else write.identity.get("job")
 
     def show(self, commit_id: str) -> None:
-        if duty := self._duty_of_commit.get(commit_id):
+        if (duty := self._duty_of_commit.get(commit_id)) and self.committed[commit_id].seq not in self._undone:
             duty.confirmed = True
 
     def _record(self, commit_id: str, write: Outbound) -> None:
@@ -107,6 +108,7 @@ class Effects:
         if not found:
             return False
         position, seq = found
+        self._undone.add(seq)
         self._first_commit.pop(_subject(self.requests[seq]), None)  # gone already, if its duplicate was undone first
         self.job.mark(duties[position], None)
         duties[position].confirmed = False

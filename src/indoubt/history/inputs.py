@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TextIO, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -34,14 +34,22 @@ class _Versioned(msgspec.Struct):
 
 
 def read_text(path: Path, limit_bytes: int = MAX_INPUT_BYTES) -> str:
+    with open_text(path, limit_bytes) as file:
+        return file.read()
+
+
+@contextmanager
+def open_text(path: Path, limit_bytes: int) -> Iterator[TextIO]:
     try:
         if path.stat().st_size > limit_bytes:
             raise InputError(f"{path}: larger than the limit of {limit_bytes // 2**20} MiB")
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+        place = f"byte {error.start}" if len(error.object) + 3 >= path.stat().st_size else "a part"
+        raise InputError(f"{path}: {place} is not UTF-8; save the file as UTF-8") from None
 
 
 def read_toml(path: Path, convert: Callable[[dict[str, Any]], Value]) -> Value:

@@ -1,5 +1,6 @@
 """A run's history, and its file: JSON Lines, a header and then one event a line."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from indoubt.history.events import AnyEvent, Identity
-from indoubt.history.inputs import InputError, read_text, refuse_newer, version_of
+from indoubt.history.inputs import InputError, open_text, refuse_newer, version_of
 from indoubt.history.schedule import Schedule
 
 HISTORY_FORMAT = "indoubt.history"
@@ -85,8 +86,11 @@ def write_history(path: Path, history: History, summary: dict[str, Any] | None =
 
 
 def read_history(path: Path) -> History:
-    text = read_text(path, MAX_HISTORY_BYTES)
-    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    with open_text(path, MAX_HISTORY_BYTES) as file:
+        return _read_lines(path, ((number, line) for number, line in enumerate(file, 1) if line.strip()))
+
+
+def _read_lines(path: Path, lines: Iterator[tuple[int, str]]) -> History:
     number, header = next(lines, (1, ""))
     if header and HISTORY_FORMAT not in header:
         raise InputError(f"{path}: not a history; a check writes them as *.history.jsonl in its --out folder")
