@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 from distributed import Client, KilledWorker
+from distributed.comm.addressing import get_address_host
 
 from indoubt.explorer import outpost
 from indoubt.explorer.runs import Result
@@ -29,6 +30,7 @@ _decode = msgspec.json.Decoder(Result).decode
 
 def connect(address: str) -> Any:
     try:
+        get_address_host(address)  # a Client that fails on this would hang the exit for 20 seconds
         return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"--cluster: no Dask scheduler can be used at {address}: {error}") from None
