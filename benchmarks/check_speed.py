@@ -4,7 +4,6 @@ python benchmarks/check_speed.py [CONTRACT ...] [--sample N]
 """
 
 import argparse
-import json
 import os
 import random
 import shutil
@@ -15,37 +14,25 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 from measure import INDOUBT, ROOT, race_commands, run_command
 
 from indoubt.contract.load import load_contract
 from indoubt.explorer.baseline import learn_baseline
 from indoubt.explorer.options import Options
 from indoubt.explorer.pool import open_pool
-from indoubt.history.schedule import Schedule
+from indoubt.explorer.shards import read_shards
 
 SPECIMENS, AGENTS = ROOT / "tests" / "specimens", ROOT / "benchmarks" / "agents"
 LARGE_RUNS = 400  # enough for every single fault of the forty calls, and a fair sample of the rest
 
-LIST_SCHEDULES = """
-import indoubt, msgspec, sys
-runs = indoubt.check(sys.argv[1], max_runs=int(sys.argv[2]), out=sys.argv[3]).graded_runs
-sys.stdout.buffer.write(msgspec.json.encode([run.schedule for run in runs[1:]]))
-"""
-
 
 def time_check(contract, *words):
-    """The whole command, start-up, clean runs and reports included."""
+    """The whole command, start-up, clean runs and reports included. As one shard, which also writes out its runs."""
     with tempfile.TemporaryDirectory() as out:
         cpu = sum(os.times()[2:4])
-        cost = run_command([INDOUBT, "check", contract, "--json", "--out", out, *words], codes=(0, 1))
-        return json.loads(cost.output), cost, sum(os.times()[2:4]) - cpu
-
-
-def schedules_of(contract, most):
-    with tempfile.TemporaryDirectory() as out:
-        listing = run_command([sys.executable, "-c", LIST_SCHEDULES, contract, most, out]).output
-    return msgspec.json.decode(listing, type=list[Schedule])
+        cost = run_command([INDOUBT, "check", contract, "--shard", "1/1", "--out", out, *words], codes=(0, 1))
+        cpu = sum(os.times()[2:4]) - cpu
+        return read_shards([Path(out)])[0].report, cost, cpu
 
 
 def time_cold(contract, schedules):
@@ -56,16 +43,16 @@ def time_cold(contract, schedules):
         return time.monotonic() - started, cpu
 
 
-def beside_cold(contract, sample_size):
+def beside_cold(contract, sample_size, prune="sound"):
     most = LARGE_RUNS if AGENTS in Path(contract).resolve().parents else 2000
-    schedules = schedules_of(contract, most)
+    report, cost, cpu = time_check(contract, "--max-runs", most, "--prune", prune)
+    schedules = [run.schedule for run in report.graded_runs[1:]]
     sample = random.Random(0).sample(schedules, min(sample_size, len(schedules)))
     cold_seconds, cold_cpu = (total / len(sample) for total in time_cold(contract, sample))
-    report, cost, cpu = time_check(contract, "--max-runs", most)
     # What was pruned, a cold check would have had to run.
-    whole = report["runs"] - 1 + (0 if report["left_out"] else sum(report["skipped"].values()))
+    whole = report.runs - 1 + (0 if report.left_out else sum(report.skipped.values()))
     by_clock, by_cpu = whole * cold_seconds / cost.seconds, whole * cold_cpu / cpu
-    figures = f"{report['runs']:5} runs {cost.seconds:5.1f} s {cost.megabytes:4.0f} MB"
+    figures = f"{report.runs:5} runs {cost.seconds:5.1f} s {cost.megabytes:4.0f} MB"
     print(f"  {os.path.relpath(contract, ROOT):45} {figures} {by_clock:5.1f} x by the clock {by_cpu:5.1f} x by CPU")
 
 
@@ -73,9 +60,9 @@ def pruning():
     print("Runs for a complete check at depth 2, counted once depth 1 has run")
     for name in ("forty-calls", "forty-calls-retrying"):
         report = time_check(AGENTS / f"{name}.toml", "--prune", "likely", "--max-runs", 262)[0]
-        likely = report["runs"] + report["left_out"]
-        sound = likely + report["skipped"]["rejoined"]
-        none = sound + report["skipped"]["same_state"]
+        likely = report.runs + report.left_out
+        sound = likely + report.skipped["rejoined"]
+        none = sound + report.skipped["same_state"]
         fewer = f"sound {sound:,} ({none / sound:.1f} x fewer), likely {likely:,} ({none / likely:.1f} x)"
         print(f"  {name:22} none {none:,}, {fewer}")
 
@@ -108,6 +95,8 @@ def main():
     for contract in args.contracts or [SPECIMENS / "langgraph-react-resume", *examples, *large]:
         beside_cold(contract, args.sample)
     if not args.contracts:
+        print("The first again, with --prune likely")
+        beside_cold(SPECIMENS / "langgraph-react-resume", args.sample, "likely")
         pruning()
         interfaces()
 

@@ -24,9 +24,15 @@ def find_site(origins: Origins) -> str | None:
 
 
 def report_call_sites(link: Link, origins: Origins) -> None:
-    def report(connection: socket.socket) -> None:
+    at_connect: dict[int, str] = {}  # by port: told already, and not yet taken by a request
+
+    def report(connection: socket.socket, *, is_connect: bool = False) -> None:
         if connection.family == socket.AF_INET and (site := find_site(origins)):
-            link.note("site", connection.getsockname()[1], site)
+            port = connection.getsockname()[1]
+            if at_connect.pop(port, None) != site or is_connect:
+                link.note("site", port, site)
+            if is_connect:
+                at_connect[port] = site
 
     def reporting_sender(send: Any) -> Any:
         def send_and_report(connection: socket.socket, data: Any, *flags: int) -> Any:
@@ -44,9 +50,9 @@ def report_call_sites(link: Link, origins: Origins) -> None:
         try:
             connect(connection, address)
         except BlockingIOError:
-            report(connection)
+            report(connection, is_connect=True)
             raise
-        report(connection)
+        report(connection, is_connect=True)
 
     kind.connect = connect_and_report
     kind.send = reporting_sender(kind.send)

@@ -19,6 +19,8 @@ from . import chores
 from .entry import run_entry, take_folder_off_path
 from .install import install
 
+_YOUNG_OBJECTS = 100_000
+
 
 class WarmParent:
     def __init__(self) -> None:
@@ -43,6 +45,8 @@ class WarmParent:
             self._clock.map_offset()
 
     def run(self, entry: dict[str, Any], variables: dict[str, str]) -> NoReturn:
+        # Most workers are over before this many objects are new, and a collection copies the parent's pages.
+        gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS))
         gc.enable()
         for generator in list(self._generators):
             generator.seed()

@@ -1,5 +1,6 @@
 """An HTTP/1.1 server whose connections can be cut or left hanging at will."""
 
+import functools
 import socket
 import ssl
 from collections.abc import Callable, Iterable
@@ -67,6 +68,12 @@ _MISLEADING = {
     "in_flight": Response.error(409, "a request with this idempotency key is still in flight"),
 }
 
+
+@functools.lru_cache(maxsize=1024)
+def _head(status: int, headers: tuple[tuple[str, str], ...]) -> h11.Response:
+    return h11.Response(status_code=status, headers=list(headers), reason=_REASONS.get(status, ""))
+
+
 Handler = Callable[["Connection", Request], None]
 
 
@@ -126,8 +133,7 @@ class Connection:
         body = response.body if has_body else b""
         # A stream has no length, so only its missing last chunk shows that it was cut.
         length = [] if response.is_cut else [("Content-Length", str(len(body)))]
-        headers = [*response.headers.items(), *length]
-        self._send(h11.Response(status_code=response.status, headers=headers, reason=_REASONS.get(response.status, "")))
+        self._send(_head(response.status, (*response.headers.items(), *length)))
         self._send(h11.Data(body[: len(body) // 2] if response.is_cut else body))
         if not response.is_cut:
             self._send(h11.EndOfMessage())

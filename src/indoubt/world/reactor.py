@@ -12,14 +12,16 @@ class Closable(Protocol):
 class Reactor:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self._keys: dict[int, selectors.SelectorKey] = {}  # the selector's own map is slow to say no
         self.pipes: set[Closable] = set()  # closed with the reactor, if they are still open then
 
     def watch(self, descriptor: int, callback: Callable[[], None], *, writable: bool = False) -> None:
         self.forget(descriptor)
-        self._selector.register(descriptor, selectors.EVENT_WRITE if writable else selectors.EVENT_READ, callback)
+        events = selectors.EVENT_WRITE if writable else selectors.EVENT_READ
+        self._keys[descriptor] = self._selector.register(descriptor, events, callback)
 
     def forget(self, descriptor: int) -> None:
-        if descriptor in self._selector.get_map():
+        if self._keys.pop(descriptor, None):
             self._selector.unregister(descriptor)
 
     def poll(self, seconds: float) -> bool:
@@ -27,7 +29,7 @@ class Reactor:
         ready = self._selector.select(seconds)
         for key, _ in ready:
             # An earlier callback may have closed this descriptor, or even reused its number.
-            if self._selector.get_map().get(key.fd) is key:
+            if self._keys.get(key.fd) is key:
                 key.data()
         return bool(ready)
 
@@ -35,3 +37,4 @@ class Reactor:
         for pipe in list(self.pipes):
             pipe.close()
         self._selector.close()
+        self._keys.clear()
