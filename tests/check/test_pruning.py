@@ -1,7 +1,7 @@
 import pytest
 from support import REFUND, SPECIMENS, indoubt, need_namespaces
 
-QUICK = ["http-at-most-once-marker", "http-budget-in-memory", "http-lookup-error-as-absent", "http-fallback-to-voucher"]
+QUICK = ["http-mark-before-send", "http-lookup-error-as-absent"]
 READ = 'urlopen(os.environ["SHOP_URL"] + "/orders", timeout=30).close()\n'
 
 
