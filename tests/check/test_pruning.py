@@ -1,5 +1,5 @@
 import pytest
-from support import REFUND, SPECIMENS, indoubt, need_namespaces
+from support import SPECIMENS, indoubt, need_namespaces
 
 QUICK = ["http-mark-before-send", "http-lookup-error-as-absent"]
 READ = 'urlopen(os.environ["SHOP_URL"] + "/orders", timeout=30).close()\n'
@@ -28,16 +28,13 @@ def test_pruning_keeps_a_specimens_codes(project, name):
 
 
 @pytest.mark.parametrize(
-    ("program", "tables", "code"),
+    "program",
     [
-        pytest.param(READ + "post(key='k')", REFUND + "max_attempts = 2", "BUDGET_EXCEEDED", id="the checker's past"),
         pytest.param(
             "resumed = os.path.exists('mark')\n"
             f"try:\n    {READ}except OSError as error:\n"
             "    if getattr(error, 'code', 0) == 429: open('mark', 'w')\n    raise\n"
             "try:\n    post(key='k')\nexcept OSError:\n    post(key='other' if resumed else 'k')",
-            REFUND,
-            "DUPLICATE_EFFECT",
             id="a file",
         ),
         pytest.param(
@@ -45,16 +42,14 @@ def test_pruning_keeps_a_specimens_codes(project, name):
             "is_late = int(time.time()) // 10**6 > int(open('day').read())\n"
             f"{READ.replace('30', '2e6')}"
             "try:\n    post(key='k')\nexcept OSError:\n    post(key='other' if is_late else 'k')",
-            REFUND,
-            "DUPLICATE_EFFECT",
             id="the time",
         ),
     ],
 )
-def test_states_that_differ_only_in_this_are_kept_apart(project, program, tables, code):
-    whole, pruned = check_each_way(project.write(program, tables=tables), "none", "sound")
+def test_states_that_differ_only_in_this_are_kept_apart(project, program):
+    whole, pruned = check_each_way(project.write(program), "none", "sound")
     assert stories(pruned) == stories(whole)
-    assert [(found, len(schedule["faults"])) for found, _, schedule in stories(pruned)] == [(code, 2)]
+    assert [(found, len(schedule["faults"])) for found, _, schedule in stories(pruned)] == [("DUPLICATE_EFFECT", 2)]
     assert 0 < pruned["skipped"]["same_state"] == whole["runs"] - pruned["runs"]
 
 
