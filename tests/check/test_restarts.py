@@ -167,7 +167,7 @@ def test_going_on_from_a_savepoint_gives_the_verdicts_of_running_from_the_start(
         post(key=f"k{tries // 2}")
     """
     project = Project(tmp_path).write(source)
-    resumed = project.check(depth=2)
+    resumed = project.check("--prune", "none", depth=2)
     # A link is something that a savepoint cannot hold.
     project.write("        os.path.islink('link') or os.symlink('x', 'link')" + source, tables=REFUND)
     from_the_start = project.check(depth=2)

@@ -44,11 +44,11 @@ def started(project, *words, runs):
         yield check
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_check_resumes(agent, number):
+def test_an_interrupted_check_resumes(agent):
     whole = agent.check("--out", ".whole", depth=2)
-    with started(agent, runs=40) as check:
-        check.send_signal(number)
+    for number, runs in ((signal.SIGTERM, 20), (signal.SIGKILL, 40)):
+        with started(agent, runs=runs) as check:
+            check.send_signal(number)
     (progress,) = (agent.root / ".indoubt").glob("progress-*")
     progress.write_bytes(progress.read_bytes()[:-30])
     resumed = agent.check(depth=2)

@@ -62,6 +62,11 @@ class _BoundedProtocol(HttpToolsProtocol):
 
     _head_bytes: int | None = 0
 
+    def connection_made(self, transport: Any) -> None:
+        # asyncio's own loop leaves it off for a socket made as ours is, and each reply would wait 40 ms.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        super().connection_made(transport)
+
     def data_received(self, data: bytes) -> None:
         if len(data) > MAX_HEAD_BYTES and self._head_bytes is not None:
             for part in (data[:MAX_HEAD_BYTES], data[MAX_HEAD_BYTES:]):
