@@ -2,7 +2,8 @@
 
 Invariants:
 - A run closes at most one due, when it starts; or when it ends, if its start was not reported.
-- A due that passes its grace unclosed is a miss, whatever comes later.
+- A due that passes its grace unclosed is a miss, whatever comes later, unless it came during a run that
+  reported its start and ended within its max_runtime.
 - A track is changed in place, so one that a transaction shares must be copied first.
 """
 
