@@ -1,5 +1,6 @@
 import json
 
+import goldens
 import pytest
 from support import SPECIMENS, need, need_namespaces
 
@@ -8,18 +9,21 @@ COLD = ["http-check-then-retry", "http-fallback-to-voucher", "http-gather-drops-
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_specimen_gets_its_expected_codes(project, name):
+def test_specimen_gets_its_expected_codes_and_its_golden_histories(project, name):
     expected = json.loads((SPECIMENS / name / "expected.json").read_text())
     if name.startswith(("node", "shell")):
         need("node" if name.startswith("node") else "curl")
         need_namespaces()
-    result = project.check(path=SPECIMENS / name, depth=expected["depth"])
+    result = project.check("--shard", "1/1", path=SPECIMENS / name, depth=expected["depth"])
     assert result.codes >= set(expected["codes"])
     assert bool(result.codes) == bool(expected["codes"])
     assert result.exit_code == bool(expected["codes"])
     assert result["verdicts"]["inconclusive"] == 0
     assert result["runs"] == sum(result["verdicts"].values()) > 10
     assert result["workers"] == ("fresh" if name.startswith(("node", "shell")) else "forked")
+    timelines = goldens.timelines(project.root / ".indoubt")
+    for schedule, digest in goldens.read(name).items():
+        assert goldens.digest(timelines[schedule]) == digest, (schedule, timelines[schedule])
 
 
 @pytest.mark.parametrize("name", COLD)

@@ -1,7 +1,7 @@
 """Histories without what differs between equal runs, so that two can be compared."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
@@ -18,25 +18,28 @@ _ALIASED = ("pid", "digest", "id", "request", "shows")
 
 def compare_timelines(first: History, second: History) -> str | None:
     """The first event that differs. Concurrent calls may come in either order, so each one's events stay together."""
-    timelines = (normalise(_by_strand(msgspec.to_builtins(history.events))) for history in (first, second))
+    timelines = (normalise(by_strand(msgspec.to_builtins(history.events))) for history in (first, second))
     for one, other in zip_longest(*timelines):
         if one != other:
             return f"{json.dumps(one)[:300]} in one run is {json.dumps(other)[:300]} in the other"
     return None
 
 
-def _by_strand(events: Timeline) -> Timeline:
+def by_strand(events: Timeline) -> Timeline:
     strands: dict[int, str] = {}
-    turns: Counter[str] = Counter()
+    turns: dict[int, int] = {}  # how many workers had started by each event
+    turn = 0
     placed = []
     for event in events:
         seq, about = event.pop("seq"), event.pop("request", None) or event.pop("target", None)
-        turns["worker"] += event["event"] == "worker.start" and not event.get("is_subgraph")
+        turn += event["event"] == "worker.start" and not event.get("is_subgraph")
         own = [event["event"], event.get("route"), event.get("identity"), event.get("branch")]
         strands[seq] = strands.get(about or 0) or json.dumps(own, sort_keys=True)
         if "key" in event:
             event["key"] = True  # keys are numbered in the order that they arrive
-        placed.append((turns["worker"], strands[seq], seq, event))
+        # A fault belongs with the event that it struck, even if it took effect under the next worker.
+        turns[seq] = turns.get(about or 0, turn) if event["event"] == "fault" else turn
+        placed.append((turns[seq], strands[seq], seq, event))
     return [event for *_, event in sorted(placed, key=lambda place: place[:3])]
 
 
