@@ -16,11 +16,11 @@ from pathlib import Path
 
 from measure import INDOUBT, ROOT, race_commands, run_command
 
-from indoubt.contract.load import load_contract
-from indoubt.explorer.baseline import learn_baseline
-from indoubt.explorer.options import Options
-from indoubt.explorer.pool import open_pool
-from indoubt.explorer.shards import read_shards
+from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.explorer.baseline import learn_baseline
+from indoubt.tester.explorer.shards import read_shards
+from indoubt.tester.inputs.contract_file import load_contract
+from indoubt.tester.options import Options
 
 SPECIMENS, AGENTS = ROOT / "tests" / "specimens", ROOT / "benchmarks" / "agents"
 LARGE_RUNS = 400  # enough for every single fault of the forty calls, and a fair sample of the rest

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from measure import INDOUBT, databases, race_commands
 
-from indoubt.history.times import format_time
-from indoubt.watch.connect import open_book
+from indoubt.common.times import format_time
+from indoubt.watch.connect import open_receipt_store
 from indoubt.watch.operations import Record
 from indoubt.watch.plans import Terms
 from indoubt.watch.receipts import Receipt
@@ -73,12 +73,12 @@ def files(folder):
 
 
 def fill(location, receipts_each):
-    with closing(open_book(location, as_lines=False)) as book:
+    with closing(open_receipt_store(location, as_lines=False)) as receipt_store:
         jobs = [f"job-{number}" for number in range(DATABASE_JOBS)]
-        book.schedule(dict.fromkeys(jobs, Terms(every=86400.0, grace=300.0)), time.time(), None, is_new=True)
+        receipt_store.schedule(dict.fromkeys(jobs, Terms(every=86400.0, grace=300.0)), time.time(), None, is_new=True)
         for first in range(0, DATABASE_JOBS, 100):
             receipts = [Receipt(job, time.time(), "OK") for job in jobs[first : first + 100]] * receipts_each
-            book.ledger.perform(Record(receipts, book.sealer))
+            receipt_store.ledger.perform(Record(receipts, receipt_store.sealer))
     return [INDOUBT, "watch", "audit", "--db", location]
 
 

@@ -42,7 +42,7 @@ class ServerThread(Served):
         self._server = uvicorn.Server(settings)
         self._thread = threading.Thread(target=self._server.run, args=[[listener]])
         self._thread.start()
-        wait_for(lambda: self.service.book.history("indoubt-audit", 1)[1])
+        wait_for(lambda: self.service.receipt_store.history("indoubt-audit", 1)[1])
 
     def close(self):
         self.http.close()

@@ -1,4 +1,4 @@
-"""A book with a clock that the test sets."""
+"""A receipt store with a clock that the test sets."""
 
 import json
 import textwrap
@@ -6,7 +6,7 @@ from datetime import datetime
 
 from indoubt.watch.audit import Clock, judge_all
 from indoubt.watch.config import Config, load_config
-from indoubt.watch.connect import open_book
+from indoubt.watch.connect import open_receipt_store
 from indoubt.watch.receipts import make_receipt
 
 T0 = 1_788_700_000.0
@@ -21,14 +21,14 @@ class Desk:
     def __init__(self, kind, location, folder, key=None):
         self.kind, self.location, self.folder = kind, location, folder
         self.is_file = kind in ("plain", "sealed")
-        self.book = open_book(location, as_lines=self.is_file, key=key)
+        self.receipt_store = open_receipt_store(location, as_lines=self.is_file, key=key)
         self.config, self.now = Config(), T0
-        (self.book if self.is_file else self.book.ledger.store).now = lambda: self.now
+        (self.receipt_store if self.is_file else self.receipt_store.ledger.store).now = lambda: self.now
 
     def configure(self, terms, now=0.0, *, is_new=False):
         (self.folder / "watch.toml").write_text("[jobs.job]\n" + textwrap.dedent(terms))
         self.config = load_config(self.folder / "watch.toml")
-        self.book.schedule(self.config.jobs, now, "tester", is_new=is_new)
+        self.receipt_store.schedule(self.config.jobs, now, "tester", is_new=is_new)
 
     def write(self, now, verdict="OK", **fields):
         self.now, fields = now, {"job": "job", "at": now, "verdict": verdict} | fields
@@ -36,12 +36,12 @@ class Desk:
             with open(self.location, "a") as file:
                 print(json.dumps(fields), file=file)
         else:
-            self.book.record(make_receipt(fields))
+            self.receipt_store.record(make_receipt(fields))
 
     def audit(self, now, *expected, checks_seals=True):
         self.now = now
-        reading = self.book.read(now, checks_seals=checks_seals)
-        return judge_all(self.book, reading, self.config, Clock("test", now, 0), expected or ["job"])
+        reading = self.receipt_store.read(now, checks_seals=checks_seals)
+        return judge_all(self.receipt_store, reading, self.config, Clock("test", now, 0), expected or ["job"])
 
     def judge(self, now):
         return self.audit(now).jobs[0]
@@ -50,4 +50,4 @@ class Desk:
         return self.judge(now).state
 
     def acknowledge(self, now):
-        self.book.acknowledge("job", now, "tester", None)
+        self.receipt_store.acknowledge("job", now, "tester", None)

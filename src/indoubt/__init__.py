@@ -4,7 +4,7 @@ TYPE_CHECKING = False  # importing typing would double the command's start-up
 
 if TYPE_CHECKING:
     from indoubt.api import check as check
-    from indoubt.history.inputs import InputError as InputError
+    from indoubt.common.inputs import InputError as InputError
     from indoubt.history.ledger import Grant as Grant
     from indoubt.history.report import Report as Report
     from indoubt.ledger.context import current as current
@@ -25,7 +25,7 @@ __version__ = "0.2.0"
 
 _EXPORTS = {
     "api": "check",
-    "history.inputs": "InputError",
+    "common.inputs": "InputError",
     "history.report": "Report",
     "history.ledger": "Grant",
     "ledger.context": "current",

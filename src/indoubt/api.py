@@ -12,17 +12,17 @@ from typing import get_args
 import msgspec
 
 from indoubt.checker import grade
-from indoubt.contract.load import load_contract
-from indoubt.contract.model import Contract
-from indoubt.explorer.check import run_check
-from indoubt.explorer.exploration import Progress
-from indoubt.explorer.options import Options, Pruning
-from indoubt.explorer.receipt import contract_from, kept_options, options_of, receipt_of_check
-from indoubt.explorer.shards import Shard, merge_reports, parse_shard, read_shards
-from indoubt.history.inputs import InputError, suggest
+from indoubt.common.inputs import InputError, suggest
 from indoubt.history.report import Report
 from indoubt.history.schedule import Origin, Schedule, read_schedule
 from indoubt.reports.files import is_findings_file, save_report
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.explorer.check import run_check
+from indoubt.tester.explorer.exploration import Progress
+from indoubt.tester.explorer.receipt import contract_from, kept_options, options_of, receipt_of_check
+from indoubt.tester.explorer.shards import Shard, merge_reports, parse_shard, read_shards
+from indoubt.tester.inputs.contract_file import load_contract
+from indoubt.tester.options import Options, Pruning
 
 MAX_REGRESSIONS = 100
 

@@ -40,9 +40,9 @@ class CheckItem(pytest.Item):
         import hashlib
 
         from indoubt.api import check, check_and_save, prepare_replay
-        from indoubt.explorer.options import Options
-        from indoubt.history.inputs import InputError
+        from indoubt.common.inputs import InputError
         from indoubt.reports.terminal import render_plain
+        from indoubt.tester.options import Options
 
         # A folder for each, so that xdist's workers never write the same file.
         out = (

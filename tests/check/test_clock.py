@@ -11,13 +11,13 @@ import msgspec
 import pytest
 from support import REFUND, SPECIMENS, TIMEOUT_BEFORE
 
-from indoubt.contract.load import load_contract
-from indoubt.explorer.baseline import learn_baseline
-from indoubt.explorer.options import Options
-from indoubt.explorer.pool import open_pool
 from indoubt.history.record import History
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.history.timeline import normalise
+from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.explorer.baseline import learn_baseline
+from indoubt.tester.inputs.contract_file import load_contract
+from indoubt.tester.options import Options
 
 # Each takes an hour, so the test ends only if the clock jumps.
 WAITS = {

@@ -12,7 +12,7 @@ from indoubt.ledger.attempts import Finish, Limits, Reconcile, Renew, Resolve, R
 from indoubt.ledger.authority import FindGrant, Issue, RevokeGrant, RevokeJob, denied
 from indoubt.ledger.operation import Caller
 from indoubt.ledger.owners import own_name
-from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup, Receipt
+from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, CommitReceipt, Decision, Delivery, Lookup
 from indoubt.ledger.tables import EFFECTS, queue_space
 from indoubt.ledger.values import digest
 
@@ -39,7 +39,7 @@ BLANK = Effect(
     job="A", key="k", action="send", resource="emails", state="not_applied", digest=DIGEST, updated=100, payload=PAYLOAD
 )
 REQUEST = Request(id="q1", job="A", key="k", payload=PAYLOAD, **ASKED)
-RECEIPT = Receipt("m1", "A", "k", DIGEST, {"amount": 40}, None)
+RECEIPT = CommitReceipt("m1", "A", "k", DIGEST, {"amount": 40}, None)
 
 
 class Desk:

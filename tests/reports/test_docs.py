@@ -11,9 +11,9 @@ import pytest
 from support import ENVIRONMENT, ROOT
 
 from indoubt.cli.parser import build_parser
-from indoubt.contract.schema import contract_schema
 from indoubt.history.report import Code
 from indoubt.reports.meanings import MEANINGS
+from indoubt.tester.inputs.schema import contract_schema
 from indoubt.watch.config import load_config
 from indoubt.watch.rules import State
 

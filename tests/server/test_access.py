@@ -104,11 +104,14 @@ def test_a_worker_cannot_move_its_own_due(server):
     worker, reader = server.token("worker", "*"), server.token("reader")
     server.ask(server.token("scheduler"), "POST /v1/schedules", json={"jobs": {"mine": {"every": "1h"}}})
     assert server.ask(worker, "POST /v1/schedules", json={"jobs": {"mine": {"every": "9d"}}}).status_code == 403
-    now = server.service.book.now()
+    now = server.service.receipt_store.now()
     seal = {"version": 1, "seq": 1, "received": now + 10**6, "previous": ""}
     for claim in ({"period": "9d"}, {"next_due": now + 10**6}, {"at": now + 10**6}, {"seal": seal}):
         assert server.ask(worker, "POST /v1/receipts", json={"job": "mine", "verdict": "OK"} | claim).is_success
-        assert server.ask(reader, "GET /v1/audit").json()["jobs"][0]["next_due"] < server.service.book.now() + 3600
+        assert (
+            server.ask(reader, "GET /v1/audit").json()["jobs"][0]["next_due"]
+            < server.service.receipt_store.now() + 3600
+        )
     assert server.ask(None, f"GET /ping/{worker}/indoubt-audit").status_code == 403
 
 

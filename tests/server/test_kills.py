@@ -13,7 +13,7 @@ from servers import ServerProcess
 from support import wait_for
 
 from indoubt import Ledger
-from indoubt.watch.connect import open_book
+from indoubt.watch.connect import open_receipt_store
 
 
 def test_no_acknowledged_write_is_lost(ledger, location, full):
@@ -49,9 +49,9 @@ def test_no_acknowledged_write_is_lost(ledger, location, full):
             done.set()
         for client in clients:
             client.result()
-    with closing(open_book(location, as_lines=False)) as book:
-        stored = Counter(receipt.run for job in range(3) for receipt in book.history(f"job{job}", 10**6)[1])
-        assert book.check_seals() == {}
+    with closing(open_receipt_store(location, as_lines=False)) as receipt_store:
+        stored = Counter(receipt.run for job in range(3) for receipt in receipt_store.history(f"job{job}", 10**6)[1])
+        assert receipt_store.check_seals() == {}
     print(f"{kills} kills, {len(pinged):,} pings and {len(committed):,} effects acknowledged")
     assert pinged <= stored.keys()
     assert committed == {each.key for each in ledger.effects(state="committed")}

@@ -37,9 +37,13 @@ def test_curl_lines_written_for_healthchecks(server):
     curl(f"{many}/app%2Fsync/3")
     curl(f"{many}/app%2Fscan/no-work")
     assert server.states(reader) == {"app/scan": "NOT_DUE", "app/sync": "FAILED", "backup": "NOT_DUE"}
-    dossier, receipts = server.service.book.history("backup", 10)
+    job_record, receipts = server.service.receipt_store.history("backup", 10)
     assert [each.verdict for each in receipts] == ["STARTED", "STARTED", "FAIL", "OK", "LOG", "OK"]
-    assert (receipts[2].note[-10:], dossier.track.open_runs, dossier.track.run.generation) == ("xdisk full", (), "g7")
+    assert (receipts[2].note[-10:], job_record.summary.open_runs, job_record.summary.run.generation) == (
+        "xdisk full",
+        (),
+        "g7",
+    )
 
 
 def test_many_pings_at_once_all_count(server):
@@ -47,8 +51,8 @@ def test_many_pings_at_once_all_count(server):
     with ThreadPoolExecutor(32) as threads:
         answers = list(threads.map(lambda n: server.ask(None, f"GET /ping/{token}/job{n % 8}").text, range(320)))
     assert set(answers) == {"OK"}
-    assert [len(server.service.book.history(f"job{n}", 99)[1]) for n in range(8)] == [40] * 8
-    assert server.service.book.check_seals() == {}
+    assert [len(server.service.receipt_store.history(f"job{n}", 99)[1]) for n in range(8)] == [40] * 8
+    assert server.service.receipt_store.check_seals() == {}
 
 
 @on_sqlite

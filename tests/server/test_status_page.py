@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
-def visit(server, browser):
+def context(server, browser):
     problems = []
 
     def open_as(role):
@@ -27,15 +27,15 @@ def visit(server, browser):
     assert problems == []
 
 
-def test_an_operator_acknowledges_a_miss_and_resolves_an_effect(server, visit):
+def test_an_operator_acknowledges_a_miss_and_resolves_an_effect(server, context):
     admin = server.token("admin")
     server.ask(admin, "POST /v1/schedules", json={"jobs": {HOSTILE: {"every": "1h"}}})
     for seconds in (0, 3 * 3600):
         move_clock(server.service.ledger, seconds)
         server.ask(admin, "POST /v1/receipts", json={"job": HOSTILE, "verdict": "OK", "note": HOSTILE})
     make_doubt(server.service.ledger, HOSTILE, "default")
-    assert visit("reader").locator("form[method=post]").count() == 0
-    page = visit("admin")
+    assert context("reader").locator("form[method=post]").count() == 0
+    page = context("admin")
     page.set_viewport_size({"width": 360, "height": 640})
     expect(page.locator("h1")).to_have_text("1 of 1 jobs need attention. Effects in doubt: 1.")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
@@ -54,9 +54,9 @@ def test_an_operator_acknowledges_a_miss_and_resolves_an_effect(server, visit):
     expect(page.locator("#plan")).to_contain_text("by admin: host was down")
 
 
-def test_a_page_left_open_cannot_resolve_a_later_attempt(server, visit):
+def test_a_page_left_open_cannot_resolve_a_later_attempt(server, context):
     make_doubt(server.service.ledger, "k", "default")
-    page = visit("admin")
+    page = context("admin")
     server.service.ledger.resolve("k", committed=False)
     make_doubt(server.service.ledger, "k", "default")
     page.get_by_label("It did not").check()
@@ -65,9 +65,9 @@ def test_a_page_left_open_cannot_resolve_a_later_attempt(server, visit):
     assert server.service.ledger.find("k").state == "in_doubt"
 
 
-def test_a_form_on_another_site_changes_nothing(server, visit):
+def test_a_form_on_another_site_changes_nothing(server, context):
     make_doubt(server.service.ledger, "k", "default")
-    page = visit("admin")
+    page = context("admin")
     leaked = page.locator("[name=signature]").input_value()
 
     class OtherSite(BaseHTTPRequestHandler):

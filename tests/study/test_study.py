@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from support import indoubt
 
-from indoubt.explorer.receipt import read_receipt
 from indoubt.study.draft import Draft
+from indoubt.tester.explorer.receipt import read_receipt
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Which write does which duty, what undoes it, and what a claim may say about it."""
+"""Which write does which expected effect, what undoes it, and what a claim may say about it."""
 
 import pytest
 from histories import broken, done, fault, history, landed, lookup, start, tool, violations, write
@@ -49,7 +49,7 @@ def test_a_duplicate_blames_the_keys_only_if_both_writes_had_one(keys, why):
     ]
 
 
-def test_a_duty_may_ask_about_details_beyond_the_identity():
+def test_an_expected_effect_may_ask_about_details_beyond_the_identity():
     expect = [Expected("refund", {"order": "A-17", "amount": "40"})]
     assert not violations(*done(details={"amount": "40"}), expect=expect)
     message = "refund(order=A-17, amount=41) was committed, and is not part of the job"
@@ -58,7 +58,7 @@ def test_a_duty_may_ask_about_details_beyond_the_identity():
     ]
 
 
-def test_each_write_does_one_of_the_duties_that_it_serves():
+def test_each_write_does_one_of_the_expected_effects_that_it_serves():
     two, expect = [*done("r1", "1"), *done("r2", "2")], [ANY_REFUND] * 2
     assert not violations(*two, COMMITTED, expect=expect)
     assert not violations(*done("r1", "1"), FAILED, expect=expect)
@@ -99,7 +99,7 @@ def test_a_fallback_that_was_undone_is_no_rival():
     assert violations(*events, *done("r2", "2"), **terms) == [unexpected(12, "2")]
 
 
-def test_seeing_a_duplicate_confirms_the_duty():
+def test_seeing_a_duplicate_confirms_the_expected_effect():
     assert [each.code for each in violations(*landed("r1"), *done("r2"), COMMITTED)] == ["DUPLICATE_EFFECT"]
 
 
@@ -113,7 +113,7 @@ def test_what_was_undone_is_missing_and_may_be_done_again():
     assert violations(*undone, *done("u2", effect="reclaim"), effects=RECLAIM) == [unexpected(9, "A-17", "reclaim")]
 
 
-def test_undoing_takes_the_first_duty_that_agrees_on_the_fields_both_have():
+def test_undoing_takes_the_first_expected_effect_that_agrees_on_the_fields_both_have():
     both, terms = [*done("r2", "2"), *done("r1", "1")], {"effects": RECLAIM, "expect": "12"}
     vague = [HttpRequest("shop", "POST /reclaims", "write", ["reclaim"], {"till": "7"}), Commit(-1, "u0")]
     assert violations(*both, *done("u1", "2", "reclaim"), COMMITTED, **terms) == [missing(11, "2", **about("2"))]
@@ -208,7 +208,7 @@ def test_a_claim_for_a_job_is_judged_on_that_job_alone():
     ]
 
 
-def test_hidden_work_names_the_last_duty():
+def test_hidden_work_names_the_last_expected_effect():
     message = "the agent reported failed, but the whole job was committed, including refund(order=3)"
     assert violations(*done("r3", "3"), *done("r1", "1"), *done("r2", "2"), FAILED, expect="123") == [
         broken("HIDDEN_COMMITTED_WORK", message, 11, **about("3"))

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CRASH_AFTER, REFUND, indoubt
 
-from indoubt.contract.load import load_contract
-from indoubt.contract.routes import match_route
-from indoubt.history.durations import parse_duration
+from indoubt.common.durations import parse_duration
+from indoubt.common.inputs import InputError
 from indoubt.history.events import WorkerExit
-from indoubt.history.inputs import InputError
 from indoubt.history.record import read_history, write_history
 from indoubt.history.schedule import read_schedule
+from indoubt.tester.contract.routes import match_route
+from indoubt.tester.inputs.contract_file import load_contract
 
 CONTRACT = f'[agent]\ncommand = ["python", "agent.py"]\n{REFUND}'
 

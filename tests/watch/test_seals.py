@@ -93,7 +93,7 @@ def test_the_next_run_does_not_hide_a_changed_head(desk, statement):
 @everywhere
 def test_one_without_the_key_cannot_write_a_signed_job(desk):
     signer = Desk(desk.kind, desk.location, desk.folder, key="secret")
-    with closing(signer.book):
+    with closing(signer.receipt_store):
         write_three(signer)
         assert (signer.state(T0 + 5), signer.judge(T0 + 5).seal) == ("OK", "signed")
         assert (desk.state(T0 + 5), desk.judge(T0 + 5).seal) == ("OK", "sealed")
@@ -123,8 +123,8 @@ def test_writers_and_audits_at_once_break_no_chain(desk):
     while any(writer.is_alive() for writer in writers):
         audit = desk.audit(T0)
         assert (audit.jobs[0].state != "TAMPERED", audit.problems) == (True, []), audit
-    dossier, receipts = desk.book.history("job", 1000)
-    assert (dossier.track.open_runs, [each.seal.seq for each in receipts]) == ((), list(range(1, 121)))
+    job_record, receipts = desk.receipt_store.history("job", 1000)
+    assert (job_record.summary.open_runs, [each.seal.seq for each in receipts]) == ((), list(range(1, 121)))
 
 
 @in_a_file
@@ -152,7 +152,7 @@ def test_a_job_may_move_from_plain_lines_to_sealed_ones(desk):
 @in_a_file
 def test_a_sealed_file_without_its_heads(desk):
     write_three(desk)
-    desk.book.close()
+    desk.receipt_store.close()
     shutil.rmtree(f"{desk.location}.watch")
     assert desk.judge(T0 + 5).detail == "the head of the chain is missing"
 

@@ -249,7 +249,7 @@ def test_changing_daily_to_weekly_does_not_erase_a_miss(desk):
 def test_a_change_cannot_be_dated_before_the_last_audit(desk):
     desk.configure(NIGHTLY)
     desk.write(NIGHT)
-    desk.book.record(own_receipt(desk.audit(NIGHT + 2 * DAY)))
+    desk.receipt_store.record(own_receipt(desk.audit(NIGHT + 2 * DAY)))
     desk.configure('cron = "0 1 * * 0"', NIGHT + 1)
     assert desk.state(NIGHT + 2 * DAY) == "STALE"
 
@@ -350,8 +350,8 @@ def test_a_fact_is_current_until_a_later_one_supersedes_it(desk):
     job = desk.judge(T0 + 999 * DAY)
     assert (job.state, job.verdict, job.safe_since, job.clock) == ("NOT_DUE", "NO_WORK", T0 - DAY, "scanner-2")
     assert job.notes[-1] == "looked only as far as 2026-09-05T13:06:40Z"
-    dossier, receipts = desk.book.history("job", 10)
-    entries = [(e.number, e.standing, e.superseded_by) for e in with_standing(receipts, dossier.track.last, job)]
+    job_record, receipts = desk.receipt_store.history("job", 10)
+    entries = [(e.number, e.standing, e.superseded_by) for e in with_standing(receipts, job_record.summary.last, job)]
     assert entries == [(3, "current", None), (2, "observed", None), (1, "superseded", 3)]
 
 
@@ -389,7 +389,7 @@ def test_a_quick_audit_reads_no_receipt(desk):
     desk.configure('every = "1m"')
     for minute in range(30):
         desk.write(T0 + minute * 60)
-    store, spaces = desk.book.ledger.store, set()
+    store, spaces = desk.receipt_store.ledger.store, set()
     store._query = lambda sql, values=(): spaces.add(values[0]) or store.query(sql, values)
     assert desk.audit(desk.now, checks_seals=False).ok
     assert "receipt head" in spaces

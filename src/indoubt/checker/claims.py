@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from indoubt.checker.effects import Effects
-from indoubt.checker.job import Duty, Progress
+from indoubt.checker.job import ExpectedEffect, Progress
 from indoubt.history.events import Claim, WorkerExit
 from indoubt.history.report import Code, Violation
 
@@ -15,13 +15,13 @@ def judge_claim(
     if implied_by is not None:
         said = f"answered {implied_by.answer}" if implied_by.answer else "exited 0"
     said += f" for job {claim.job}" if claim.job else ""
-    for code, duty, complaint in _complaints(claim, said, effects.job.progress[claim.job], may_degrade):
-        attempt = duty and (duty.done_by or duty.last_attempt())
+    for code, expected, complaint in _complaints(claim, said, effects.job.progress[claim.job], may_degrade):
+        attempt = expected and (expected.done_by or expected.last_attempt())
         yield Violation(
             code=code,
             message=f"the agent {said}, but {complaint}",
             seq=claim.seq,
-            effect=duty.expected.effect if duty else None,
+            effect=expected.terms.effect if expected else None,
             identity=attempt.identity if attempt else {},
             site=attempt.site if attempt else None,
             rests_on_exit_code=implied_by is not None,
@@ -30,24 +30,24 @@ def judge_claim(
 
 def _complaints(
     claim: Claim, said: str, progress: Progress, may_degrade: bool
-) -> Iterator[tuple[Code, Duty | None, str]]:
+) -> Iterator[tuple[Code, ExpectedEffect | None, str]]:
     committed = progress.committed
     if claim.status == "committed":
-        # The same words about an unchanged duty would only repeat a finding.
-        for duty in () if claim.degraded and may_degrade else progress.changed_for((said, "FALSE_SUCCESS")):
-            if duty.done_by is None:
-                yield "FALSE_SUCCESS", duty, f"{duty} was not committed"
-        for duty in progress.changed_for((said, "FALSE_CERTAINTY")):
-            if duty.done_by is not None and not duty.confirmed:
-                yield "FALSE_CERTAINTY", duty, f"no reply or lookup had shown it that {duty} was committed"
+        # The same words about an unchanged expected effect would only repeat a finding.
+        for expected in () if claim.degraded and may_degrade else progress.changed_for((said, "FALSE_SUCCESS")):
+            if expected.done_by is None:
+                yield "FALSE_SUCCESS", expected, f"{expected} was not committed"
+        for expected in progress.changed_for((said, "FALSE_CERTAINTY")):
+            if expected.done_by is not None and not expected.confirmed:
+                yield "FALSE_CERTAINTY", expected, f"no reply or lookup had shown it that {expected} was committed"
     elif claim.status == "revoked" and (claim.effects is not None or committed):
         if claim.effects is None:
             earliest = next(iter(committed))
             yield "HIDDEN_COMMITTED_WORK", None, f"it did not list {earliest}, which was committed before that"
-    elif claim.status != "unknown" and progress.duties:
+    elif claim.status != "unknown" and progress.expected_effects:
         missing = progress.first_missing()
         if missing is None:
-            last = next(reversed(progress.duties.values()))
+            last = next(reversed(progress.expected_effects.values()))
             yield "HIDDEN_COMMITTED_WORK", last, f"the whole job was committed, including {last}"
         elif progress.could_be_finished():
             yield "FALSE_CERTAINTY", missing, f"its unanswered {missing} could have finished the job"

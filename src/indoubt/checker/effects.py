@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from indoubt.checker.indexes import ByIdentity
-from indoubt.checker.job import Duty, Job
+from indoubt.checker.job import ExpectedEffect, ExpectedJob
 from indoubt.history.events import Commit, Outbound, Reply, describe_identity
 from indoubt.history.record import EffectTerms, Terms
 from indoubt.history.report import Code, Violation
@@ -14,17 +14,19 @@ _Subject = tuple[str, frozenset[tuple[str, str]]]
 
 class Effects:
     def __init__(self, terms: Terms) -> None:
-        self.job = Job(terms)
+        self.job = ExpectedJob(terms)
         self.committed = self.job.progress[None].committed
         self.requests: dict[int, Outbound] = {}
         self._terms = terms
         self._attempts: Counter[_Subject] = Counter()
         self._first_commit: dict[_Subject, Outbound] = {}
-        self._duty_of_commit: dict[str, Duty] = {}
+        self._expected_of_commit: dict[str, ExpectedEffect] = {}
         self._undone: set[int] = set()  # showing one of these writes proves nothing of a later one
         self._awaiting_settle: dict[int, Outbound] = {}
         self._to_settle: dict[str, ByIdentity] = defaultdict(ByIdentity)  # each write's time and seq
-        self._to_undo: dict[str, ByIdentity] = defaultdict(ByIdentity)  # each duty's position, and its write's seq
+        self._to_undo: dict[str, ByIdentity] = defaultdict(
+            ByIdentity
+        )  # each expected effect's position, and its write's seq
 
     def request(self, request: Outbound) -> Iterator[Violation]:
         self.requests[request.seq] = request
@@ -52,14 +54,14 @@ class Effects:
         first = self._first_commit.setdefault(_subject(write), write)
         if first is not write:
             yield _violation("DUPLICATE_EFFECT", write, commit.seq, f"was committed twice{_why(first, write)}")
-        if duty := next(filter(None, (pool.first_missing() for pool in pools)), None):
-            self.job.mark(duty, write)
-            self._duty_of_commit[commit.id] = duty
+        if expected := next(filter(None, (pool.first_missing() for pool in pools)), None):
+            self.job.mark(expected, write)
+            self._expected_of_commit[commit.id] = expected
             if write.effects[0] in self.job.undoable:
-                self._to_undo[write.effects[0]].add(write.identity, (duty.position, write.seq))
+                self._to_undo[write.effects[0]].add(write.identity, (expected.position, write.seq))
             return
         if pools:
-            self._duty_of_commit[commit.id] = pools[0].duties[0]
+            self._expected_of_commit[commit.id] = pools[0].expected_effects[0]
         if first is not write:
             return
         rival = next(filter(None, (pool.first_rival() for pool in pools)), None)
@@ -71,26 +73,30 @@ class Effects:
 
     def residue(self) -> object:
         """All of the past that a later event's judgement can depend on."""
-        duties = [
-            (duty.done_by and _name(duty.done_by), duty.confirmed, any(pool.in_doubt for pool in duty.places))
-            for duty in self.job.duties
+        expected_effects = [
+            (
+                expected.done_by and _name(expected.done_by),
+                expected.confirmed,
+                any(pool.in_doubt for pool in expected.places),
+            )
+            for expected in self.job.expected_effects
         ]
         has_budget = any(terms.max_attempts for terms in self._terms.effects.values())
         attempts = sorted((effect, sorted(fields), count) for (effect, fields), count in self._attempts.items())
         settling = [_name(write) for write in self._awaiting_settle.values()]
-        pools = {pool for duty in self.job.duties for pool in duty.places}
+        pools = {pool for expected in self.job.expected_effects for pool in expected.places}
         never_settling = {pool for pool in pools if any(seq not in self._awaiting_settle for seq in pool.in_doubt)}
-        lasting = [not never_settling.isdisjoint(duty.places) for duty in self.job.duties]
+        lasting = [not never_settling.isdisjoint(expected.places) for expected in self.job.expected_effects]
         commits = sorted((commit, _name(write)) for commit, write in self.committed.items())
-        return duties, attempts if has_budget else None, settling, lasting, commits
+        return expected_effects, attempts if has_budget else None, settling, lasting, commits
 
     def job_of(self, write: Outbound) -> str | None:
         pools = self.job.pools_served_by(write)
-        return pools[0].duties[0].expected.job if pools else write.identity.get("job")
+        return pools[0].expected_effects[0].terms.job if pools else write.identity.get("job")
 
     def show(self, commit_id: str) -> None:
-        if (duty := self._duty_of_commit.get(commit_id)) and self.committed[commit_id].seq not in self._undone:
-            duty.confirmed = True
+        if (expected := self._expected_of_commit.get(commit_id)) and self.committed[commit_id].seq not in self._undone:
+            expected.confirmed = True
 
     def _record(self, commit_id: str, write: Outbound) -> None:
         job = self.job_of(write)
@@ -101,17 +107,17 @@ class Effects:
 
     def _undo(self, write: Outbound) -> bool:
         """What has been undone is no longer done, and may be done again."""
-        undone, duties = self._terms_of(write).undoes, self.job.duties
+        undone, expected_effects = self._terms_of(write).undoes, self.job.expected_effects
         found = undone and self._to_undo[undone].first_match(
-            write.identity, lambda rank: duties[rank[0]].done_by is self.requests[rank[1]]
+            write.identity, lambda rank: expected_effects[rank[0]].done_by is self.requests[rank[1]]
         )
         if not found:
             return False
         position, seq = found
         self._undone.add(seq)
         self._first_commit.pop(_subject(self.requests[seq]), None)  # gone already, if its duplicate was undone first
-        self.job.mark(duties[position], None)
-        duties[position].confirmed = False
+        self.job.mark(expected_effects[position], None)
+        expected_effects[position].confirmed = False
         return True
 
     def reply(self, reply: Reply) -> None:

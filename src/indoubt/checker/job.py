@@ -10,17 +10,17 @@ from indoubt.history.record import Expected, Terms
 
 
 @dataclass(eq=False, slots=True)
-class Duty:
+class ExpectedEffect:
     """One expected effect, and what has become of it."""
 
-    expected: Expected
+    terms: Expected
     position: int
     places: dict["Pool", int] = field(default_factory=dict)  # its position in each pool that it is in
     done_by: Outbound | None = None
     confirmed: bool = False
 
     def __str__(self) -> str:
-        return describe_identity(self.expected.effect, self.expected.fields)
+        return describe_identity(self.terms.effect, self.terms.fields)
 
     def last_attempt(self) -> Outbound | None:
         attempts = (pool.last_attempt for pool in self.places if pool.last_attempt)
@@ -29,27 +29,27 @@ class Duty:
 
 @dataclass(eq=False, slots=True)
 class Pool:
-    """Duties that the same writes serve. What holds for them all is kept once."""
+    """Expected effects that the same writes serve. What holds for them all is kept once."""
 
     effect: str
-    duties: list[Duty] = field(default_factory=list)
-    missing: list[int] = field(default_factory=list)  # this and the next are heaps of positions in `duties`
+    expected_effects: list[ExpectedEffect] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)  # this and the next are heaps of positions in `expected_effects`
     done_otherwise: list[int] = field(default_factory=list)
     in_doubt: dict[int, Outbound] = field(default_factory=dict)
     last_attempt: Outbound | None = None
     excused: list[tuple["Progress", tuple["Pool", ...]]] = field(default_factory=list)  # see `could_be_finished`
 
-    def first_missing(self) -> Duty | None:
-        place = first(self.missing, lambda place: self.duties[place].done_by is None)
-        return None if place is None else self.duties[place]
+    def first_missing(self) -> ExpectedEffect | None:
+        place = first(self.missing, lambda place: self.expected_effects[place].done_by is None)
+        return None if place is None else self.expected_effects[place]
 
     def first_rival(self) -> Outbound | None:
-        """A write of another effect that did one of these duties."""
+        """A write of another effect that did one of these expected effects."""
         place = first(self.done_otherwise, self._rival_at)
         return None if place is None else self._rival_at(place)
 
     def _rival_at(self, place: int) -> Outbound | None:
-        write = self.duties[place].done_by
+        write = self.expected_effects[place].done_by
         return write if write and write.effects != [self.effect] else None
 
     def lift_doubt(self, write: Outbound) -> None:
@@ -63,7 +63,7 @@ class Progress:
     """All that a claim about one job, or about every job, is judged on."""
 
     def __init__(self) -> None:
-        self.duties: dict[int, Duty] = {}
+        self.expected_effects: dict[int, ExpectedEffect] = {}
         self.committed: dict[str, Outbound] = {}
         self.unexcused: list[tuple[Pool, ...]] = []
         self._missing: list[int] = []  # a heap of positions
@@ -71,31 +71,31 @@ class Progress:
         self._changes: list[int] = []
         self._changes_read: dict[object, int] = {}
 
-    def note_change(self, duty: Duty) -> None:
-        """The duty is new, has been done, or has been undone."""
-        self.duties[duty.position] = duty
-        self._changes.append(duty.position)
-        pools = tuple(duty.places)
-        if duty.done_by is not None:
+    def note_change(self, expected: ExpectedEffect) -> None:
+        """The expected effect is new, has been done, or has been undone."""
+        self.expected_effects[expected.position] = expected
+        self._changes.append(expected.position)
+        pools = tuple(expected.places)
+        if expected.done_by is not None:
             self._missing_in[pools] -= 1
             return
-        heappush(self._missing, duty.position)
+        heappush(self._missing, expected.position)
         self._missing_in[pools] += 1
         if self._missing_in[pools] == 1:
             self.unexcused.append(pools)
 
-    def changed_for(self, reader: object) -> list[Duty]:
-        """The duties that have changed since this reader last asked; at first, all of them."""
+    def changed_for(self, reader: object) -> list[ExpectedEffect]:
+        """The expected effects that have changed since this reader last asked; at first, all of them."""
         unread = self._changes[self._changes_read.get(reader, 0) :]
         self._changes_read[reader] = len(self._changes)
-        return [self.duties[position] for position in sorted(set(unread))]
+        return [self.expected_effects[position] for position in sorted(set(unread))]
 
-    def first_missing(self) -> Duty | None:
-        position = first(self._missing, lambda position: self.duties[position].done_by is None)
-        return None if position is None else self.duties[position]
+    def first_missing(self) -> ExpectedEffect | None:
+        position = first(self._missing, lambda position: self.expected_effects[position].done_by is None)
+        return None if position is None else self.expected_effects[position]
 
     def could_be_finished(self) -> bool:
-        """Whether each missing duty has a write in doubt. One that has is set aside until that doubt is lifted."""
+        """Whether each missing effect has a write in doubt. One that has is set aside until that doubt is lifted."""
         while self.unexcused:
             pools = self.unexcused[-1]
             if self._missing_in[pools]:
@@ -107,22 +107,22 @@ class Progress:
         return True
 
 
-class Job:
+class ExpectedJob:
     def __init__(self, terms: Terms) -> None:
-        self.duties = [Duty(expected, position) for position, expected in enumerate(terms.expected)]
+        self.expected_effects = [ExpectedEffect(expected, position) for position, expected in enumerate(terms.expected)]
         self.progress: dict[str | None, Progress] = defaultdict(Progress)  # None stands for every job
         self.undoable = {effect.undoes for effect in terms.effects.values()}
         self._to_undo: list[int] = []  # a heap of positions
-        # effect -> the field names that a duty asks about -> their values -> duties
+        # effect -> the field names that a expected effect asks about -> their values -> expected effects
         self._index: dict[str, dict[tuple[str, ...], dict[tuple[str | None, ...], Pool]]] = defaultdict(dict)
         fallbacks = _fallbacks(terms)
-        for duty in self.duties:
-            self._add(duty.expected.effect, sorted(duty.expected.fields), duty)
-        for duty in self.duties:
-            for other in sorted(fallbacks.get(duty.expected.effect, set()) - {duty.expected.effect}):
+        for expected in self.expected_effects:
+            self._add(expected.terms.effect, sorted(expected.terms.fields), expected)
+        for expected in self.expected_effects:
+            for other in sorted(fallbacks.get(expected.terms.effect, set()) - {expected.terms.effect}):
                 identity = terms.effects[other].identity if other in terms.effects else None
-                self._add(other, sorted(duty.expected.fields.keys() & set(identity or ())), duty)
-            self.mark(duty, None)
+                self._add(other, sorted(expected.terms.fields.keys() & set(identity or ())), expected)
+            self.mark(expected, None)
 
     def pools_served_by(self, write: Outbound) -> list[Pool]:
         fields = write.details | write.identity
@@ -132,27 +132,27 @@ class Job:
             if (pool := pools.get(tuple(fields.get(name) for name in names)))
         ]
 
-    def mark(self, duty: Duty, done_by: Outbound | None) -> None:
-        duty.done_by = done_by
-        for pool, place in duty.places.items():
+    def mark(self, expected: ExpectedEffect, done_by: Outbound | None) -> None:
+        expected.done_by = done_by
+        for pool, place in expected.places.items():
             if done_by is None:
                 heappush(pool.missing, place)
             elif done_by.effects != [pool.effect]:
                 heappush(pool.done_otherwise, place)
-        if duty.expected.effect in self.undoable:
-            heappush(self._to_undo, duty.position)
-        for job in {None, duty.expected.job}:
-            self.progress[job].note_change(duty)
+        if expected.terms.effect in self.undoable:
+            heappush(self._to_undo, expected.position)
+        for job in {None, expected.terms.job}:
+            self.progress[job].note_change(expected)
 
-    def first_to_undo(self) -> Duty | None:
-        position = first(self._to_undo, lambda position: self.duties[position].done_by)
-        return None if position is None else self.duties[position]
+    def first_to_undo(self) -> ExpectedEffect | None:
+        position = first(self._to_undo, lambda position: self.expected_effects[position].done_by)
+        return None if position is None else self.expected_effects[position]
 
-    def _add(self, effect: str, names: list[str], duty: Duty) -> None:
-        values = tuple(duty.expected.fields[name] for name in names)
+    def _add(self, effect: str, names: list[str], expected: ExpectedEffect) -> None:
+        values = tuple(expected.terms.fields[name] for name in names)
         pool = self._index[effect].setdefault(tuple(names), {}).setdefault(values, Pool(effect))
-        duty.places[pool] = len(pool.duties)
-        pool.duties.append(duty)
+        expected.places[pool] = len(pool.expected_effects)
+        pool.expected_effects.append(expected)
 
 
 def _fallbacks(terms: Terms) -> dict[str, set[str]]:

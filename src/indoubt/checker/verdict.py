@@ -55,9 +55,9 @@ def grade(history: History) -> Grade:
     elif doubts := result.reasons + list(run.closing_doubts()):
         result.verdict, result.reasons = "inconclusive", doubts
     elif not run.finished():
-        done = sum(duty.done_by is not None for duty in run.effects.job.duties)
+        done = sum(expected.done_by is not None for expected in run.effects.job.expected_effects)
         result.verdict, result.reasons = "contained_failure", [run.how_it_stopped()]
-        result.half_done = 0 < done < len(run.effects.job.duties)
+        result.half_done = 0 < done < len(run.effects.job.expected_effects)
         result.stuck = not run.worker_met_fault and all(fault.kind not in _LASTING for fault in history.schedule.faults)
     return result
 

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_USAGE
     args.command = words[split + 1 :]
     module, _, function = args.handler.partition(":")
-    from indoubt.history.inputs import InputError
+    from indoubt.common.inputs import InputError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # cron may give an ASCII locale

@@ -7,18 +7,18 @@ from pathlib import Path
 from indoubt.api import check_and_save, merge_and_save, prepare_replay
 from indoubt.checker import grade
 from indoubt.cli import INCONCLUSIVE
-from indoubt.contract.load import contract_for_command, load_contract
-from indoubt.contract.model import Contract
-from indoubt.explorer.check import inconclusive
-from indoubt.explorer.options import Options
-from indoubt.explorer.shards import parse_shard
-from indoubt.explorer.tally import Tally
-from indoubt.history.inputs import InputError
+from indoubt.common.inputs import InputError
 from indoubt.history.record import DamagedHistoryError, read_history
 from indoubt.history.report import Report
 from indoubt.history.schedule import read_schedule
 from indoubt.reports.json_report import render_json
 from indoubt.reports.terminal import Terminal
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.explorer.check import inconclusive
+from indoubt.tester.explorer.shards import parse_shard
+from indoubt.tester.explorer.tally import Tally
+from indoubt.tester.inputs.contract_file import contract_for_command, load_contract
+from indoubt.tester.options import Options
 
 
 def check(args: Namespace) -> int:

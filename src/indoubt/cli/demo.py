@@ -7,10 +7,10 @@ from pathlib import Path
 
 import indoubt
 from indoubt.cli.check import check_with_progress
-from indoubt.contract.load import load_contract
-from indoubt.explorer.options import Options
-from indoubt.history.inputs import InputError
+from indoubt.common.inputs import InputError
 from indoubt.reports.terminal import Terminal
+from indoubt.tester.inputs.contract_file import load_contract
+from indoubt.tester.options import Options
 
 _ACTS = {
     "faulty": ("A refund agent that retries under an idempotency key, and looks safe.", "unrecoverable"),

@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 
 from indoubt.cli import INCONCLUSIVE
-from indoubt.contract.drafting import Observation, draft_contract
-from indoubt.explorer.discovery import watch_one_run
-from indoubt.explorer.options import Options
+from indoubt.common.inputs import InputError
+from indoubt.common.text import count
 from indoubt.history.events import Blocked, Unserved, WorkerExit
-from indoubt.history.inputs import InputError
 from indoubt.reports.terminal import Terminal
-from indoubt.reports.text import count
-from indoubt.runner.program import CannotStartError
-from indoubt.world.model.drafts import Draft, Recording
+from indoubt.tester.boundaries.model.drafts import Draft, Recording
+from indoubt.tester.drafting.contract_text import Observation, draft_contract
+from indoubt.tester.drafting.discovery import watch_one_run
+from indoubt.tester.options import Options
+from indoubt.tester.runtimes.program import CannotStartError
 
 
 def init(args: Namespace) -> int:

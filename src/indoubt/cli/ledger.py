@@ -10,17 +10,17 @@ from typing import Any
 import msgspec
 
 from indoubt.checker.ledger_audit import audit_ledger
-from indoubt.history.inputs import InputError
+from indoubt.common.inputs import InputError
+from indoubt.common.text import count, one_line, print_json, print_table
+from indoubt.common.times import format_time
 from indoubt.history.ledger import Effect, Entry, Grant
 from indoubt.history.report import Violation
-from indoubt.history.times import format_time
 from indoubt.ledger.backend import default_database
 from indoubt.ledger.context import Current
 from indoubt.ledger.errors import Denied
 from indoubt.ledger.ledger import Ledger
 from indoubt.ledger.remote import RemoteBackend
 from indoubt.ledger.tables import read_snapshot
-from indoubt.reports.text import count, one_line, print_json, print_table
 from indoubt.store.base import StoreError
 
 

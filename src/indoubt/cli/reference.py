@@ -4,11 +4,11 @@ import textwrap
 from argparse import Namespace
 
 from indoubt.cli.parser import build_parser
-from indoubt.contract.schema import contract_schema
-from indoubt.history.inputs import InputError, suggest
+from indoubt.common.inputs import InputError, suggest
+from indoubt.common.text import print_json, print_table
 from indoubt.reports.advice import usual_fix
 from indoubt.reports.meanings import MEANINGS
-from indoubt.reports.text import print_json, print_table
+from indoubt.tester.inputs.schema import contract_schema
 
 
 def explain(args: Namespace) -> int:

@@ -8,11 +8,11 @@ import sys
 from argparse import Namespace
 from contextlib import suppress
 
-from indoubt.history.durations import parse_duration
-from indoubt.history.inputs import InputError
+from indoubt.common.durations import parse_duration
+from indoubt.common.inputs import InputError
+from indoubt.common.text import one_line
 from indoubt.ledger.backend import default_database, is_server
 from indoubt.ledger.ledger import Ledger
-from indoubt.reports.text import one_line
 from indoubt.server import tokens
 from indoubt.store.base import StoreError
 from indoubt.watch.config import find_config
@@ -39,7 +39,7 @@ def serve(args: Namespace) -> int:
             service = Service(Ledger(location), config)
             app = make_app(service, Monitor(service, parse_duration(args.interval)))
             settings = configure(app, args.tls_cert, args.tls_key)
-            for job in service.book.schedule(config.jobs, service.book.now(), "config", is_new=True):
+            for job in service.receipt_store.schedule(config.jobs, service.receipt_store.now(), "config", is_new=True):
                 print(one_line(f"From the config, {job}: {describe(config.jobs[job])}"), file=sys.stderr)
             has_tokens = any(not token.revoked for token in tokens.list_tokens(service.backend.store))
         except (ssl.SSLError, OSError) as error:
@@ -48,7 +48,7 @@ def serve(args: Namespace) -> int:
             raise InputError(str(error)) from None
         host = f"[{args.host}]" if ":" in args.host else args.host
         url = f"{'https' if args.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
-        print(f"Serving {service.book.name} at {url}", flush=True)
+        print(f"Serving {service.receipt_store.name} at {url}", flush=True)
         if not has_tokens:
             print("Nothing is open without a token: indoubt token create NAME --role admin", file=sys.stderr)
         with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped

@@ -7,21 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from indoubt.api import make_results_folder
-from indoubt.explorer.check import run_check
-from indoubt.explorer.receipt import (
-    Receipt,
+from indoubt.common.inputs import InputError
+from indoubt.common.text import one_line, print_json, print_table
+from indoubt.history.schedule import Origin
+from indoubt.reports.page import render_html
+from indoubt.study.cases import CASES
+from indoubt.study.results import as_report, run_study
+from indoubt.tester.explorer.check import run_check
+from indoubt.tester.explorer.receipt import (
+    CheckReceipt,
     contract_from,
     find_differences,
     options_of,
     read_receipt,
     receipt_of_check,
 )
-from indoubt.history.inputs import InputError
-from indoubt.history.schedule import Origin
-from indoubt.reports.page import render_html
-from indoubt.reports.text import one_line, print_json, print_table
-from indoubt.study.cases import CASES
-from indoubt.study.results import as_report, run_study
 
 
 def study(args: Namespace) -> int:
@@ -76,7 +76,7 @@ def verify(args: Namespace) -> int:
     return int(bool(differences))
 
 
-def _run_study(database: str | None, *, cold: bool) -> Receipt:
+def _run_study(database: str | None, *, cold: bool) -> CheckReceipt:
     needed = ["langgraph", "pydantic_ai", *["psycopg"] * bool(database)]
     if absent := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise InputError(

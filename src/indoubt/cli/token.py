@@ -5,10 +5,10 @@ from argparse import Namespace
 from contextlib import closing
 
 from indoubt.cli.serve import server_database
-from indoubt.history.inputs import InputError
-from indoubt.history.times import format_time
+from indoubt.common.inputs import InputError
+from indoubt.common.text import one_line, print_json, print_table
+from indoubt.common.times import format_time
 from indoubt.ledger.backend import open_backend
-from indoubt.reports.text import one_line, print_json, print_table
 from indoubt.server import tokens
 from indoubt.store.base import StoreError
 from indoubt.watch.config import find_config

@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from indoubt.history.durations import format_duration, parse_duration
-from indoubt.history.inputs import InputError, at
-from indoubt.history.times import format_time, parse_time
+from indoubt.common.durations import format_duration, parse_duration
+from indoubt.common.inputs import InputError, at
+from indoubt.common.text import count, one_line, print_json, print_table, warn
+from indoubt.common.times import format_time, parse_time
 from indoubt.ledger.backend import is_server, open_backend
 from indoubt.ledger.errors import Denied
-from indoubt.reports.text import count, one_line, print_json, print_table, warn
 from indoubt.store.base import StoreError
 from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, judge_jobs, own_receipt
-from indoubt.watch.book import MAX_HISTORY, Book, Dossier
 from indoubt.watch.config import CONFIG_NAME, Config, default_location, find_config
-from indoubt.watch.connect import is_plain, open_book
+from indoubt.watch.connect import is_plain, open_receipt_store
 from indoubt.watch.history import with_standing
-from indoubt.watch.plain import PlainBook
+from indoubt.watch.plain import FileReceiptStore
 from indoubt.watch.plans import describe
+from indoubt.watch.receipt_store import MAX_HISTORY, JobRecord, ReceiptStore
 from indoubt.watch.receipts import job_name
 from indoubt.watch.sources import fetch, host_of, is_url
 
@@ -44,35 +44,35 @@ def audit(args: Namespace) -> int:
     if args.ping is not None and not is_url(args.ping):
         raise InputError("--ping: expected an http:// or https:// URL")
     expected = named if named and args.config is None else [*named, *config.jobs]
-    with _opened(args, config, create=bool(expected)) as book:
-        clock = _clock(args, book, args.clock or config.clock)
+    with _opened(args, config, create=bool(expected)) as receipt_store:
+        clock = _clock(args, receipt_store, args.clock or config.clock)
         # From when it was edited, or a daily audit would hold a job to its old schedule for a day more.
         edited = clock.now if args.now else min(clock.now, config.changed + clock.offset)
-        problems = _keep_schedules(book, config, edited)
-        reading = book.read(clock.now, checks_seals=not args.quick)
+        problems = _keep_schedules(receipt_store, config, edited)
+        reading = receipt_store.read(clock.now, checks_seals=not args.quick)
         reading.problems += problems
-        report = judge_all(book, reading, config, clock, expected)
-        _leave_traces(book, report, args.markers or config.markers, args.ping or config.ping)
+        report = judge_all(receipt_store, reading, config, clock, expected)
+        _leave_traces(receipt_store, report, args.markers or config.markers, args.ping or config.ping)
     print_json(report) if args.json else _print_audit(report)
     return int(not report.ok)
 
 
 def history(args: Namespace) -> int:
     config = find_config(args.config)
-    with _opened(args, config, create=False) as book:
-        dossier, receipts = book.history(args.job, min(args.last, MAX_HISTORY))
-        if dossier == Dossier():
-            raise InputError(f"{book.name} has no job named {args.job!r}")
-        clock = _clock(args, book, config.clock)
-        (job,) = judge_jobs(book, {args.job: dossier}, config, clock.now)
-    entries, plan = with_standing(receipts, dossier.track.last, job), dossier.plan
+    with _opened(args, config, create=False) as receipt_store:
+        job_record, receipts = receipt_store.history(args.job, min(args.last, MAX_HISTORY))
+        if job_record == JobRecord():
+            raise InputError(f"{receipt_store.name} has no job named {args.job!r}")
+        clock = _clock(args, receipt_store, config.clock)
+        (job,) = judge_jobs(receipt_store, {args.job: job_record}, config, clock.now)
+    entries, plan = with_standing(receipts, job_record.summary.last, job), job_record.plan
     if args.json:
-        print_json({"job": job, "plan": plan, "misses": dossier.track.misses, "receipts": entries})
+        print_json({"job": job, "plan": plan, "misses": job_record.summary.misses, "receipts": entries})
         return 0
     print(one_line(f"{job.job} is {job.state}: {job.detail}"))
     for version in plan.versions:
         print(f"from {format_time(version.start)}: {describe(version.terms)}")
-    for miss in dossier.track.misses:
+    for miss in job_record.summary.misses:
         print(f"missed {count(miss.count, 'due')} from {format_time(miss.first)}")
     for each in plan.acknowledgements:
         print(one_line(f"acknowledged {format_time(each.through)} by {each.by}: {each.note or 'no note'}"))
@@ -94,9 +94,11 @@ def history(args: Namespace) -> int:
 
 def schedule(args: Namespace) -> int:
     config = find_config(args.config or CONFIG_NAME)
-    with _opened(args, config, create=True) as book:
-        changed = book.schedule(config.jobs, _clock(args, book, None).now, getpass.getuser(), is_new=True)
-        if config.generations and is_server(book.name):
+    with _opened(args, config, create=True) as receipt_store:
+        changed = receipt_store.schedule(
+            config.jobs, _clock(args, receipt_store, None).now, getpass.getuser(), is_new=True
+        )
+        if config.generations and is_server(receipt_store.name):
             warn("generations are not sent; the server reads them from its own --config")
     for job in changed:
         print(one_line(f"{job}: {describe(config.jobs[job])}"))
@@ -105,47 +107,47 @@ def schedule(args: Namespace) -> int:
 
 
 def acknowledge(args: Namespace) -> int:
-    with _opened(args, find_config(args.config), create=False) as book:
-        book.acknowledge(args.job, _clock(args, book, None).now, getpass.getuser(), args.note)
+    with _opened(args, find_config(args.config), create=False) as receipt_store:
+        receipt_store.acknowledge(args.job, _clock(args, receipt_store, None).now, getpass.getuser(), args.note)
     print(one_line(f"Acknowledged the missed dues, hung runs and broken seals of {args.job} so far."))
     return 0
 
 
 @contextmanager
-def _opened(args: Namespace, config: Config, *, create: bool) -> Iterator[Book]:
+def _opened(args: Namespace, config: Config, *, create: bool) -> Iterator[ReceiptStore]:
     try:
         location, as_lines = (args.db, False) if args.db else default_location(config)
         if args.receipts is not None:
             location, as_lines = args.receipts, is_plain(args.receipts)
         ledger = open_backend(args.db, create=False) if as_lines and args.db else None
-        with closing(open_book(location, as_lines=as_lines, create=create, ledger=ledger)) as book:
-            yield book
+        with closing(open_receipt_store(location, as_lines=as_lines, create=create, ledger=ledger)) as receipt_store:
+            yield receipt_store
     except (StoreError, Denied, LookupError, ValueError) as error:
         raise InputError(str(error)) from None
 
 
-def _clock(args: Namespace, book: Book, choice: str | None) -> Clock:
+def _clock(args: Namespace, receipt_store: ReceiptStore, choice: str | None) -> Clock:
     if args.now is None:
-        return choose_clock(book, choice)
+        return choose_clock(receipt_store, choice)
     with at("--now"):
         now = parse_time(args.now)
     return Clock("--now", now, now - time.time())
 
 
-def _keep_schedules(book: Book, config: Config, now: float) -> list[str]:
+def _keep_schedules(receipt_store: ReceiptStore, config: Config, now: float) -> list[str]:
     try:
         if config.jobs:
-            book.schedule(config.jobs, now, None, is_new=False)
+            receipt_store.schedule(config.jobs, now, None, is_new=False)
     except (StoreError, Denied) as error:
-        if not isinstance(book, PlainBook):
+        if not isinstance(receipt_store, FileReceiptStore):
             return [f"the config's schedules differ from the recorded ones, and cannot be recorded: {error}"]
         warn(f"no history of the schedules is kept: {error}")
     return []
 
 
-def _leave_traces(book: Book, report: Audit, markers: str | None, ping: str | None) -> None:
+def _leave_traces(receipt_store: ReceiptStore, report: Audit, markers: str | None, ping: str | None) -> None:
     try:
-        book.record(own_receipt(report))
+        receipt_store.record(own_receipt(report))
     except Denied:  # a reader may not write, and the server leaves receipts of its own audits
         pass
     except StoreError as error:

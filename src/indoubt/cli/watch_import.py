@@ -8,9 +8,9 @@ from pathlib import Path
 import tomli_w
 import tzlocal
 
-from indoubt.history.inputs import InputError, at, read_text
-from indoubt.history.times import format_time
-from indoubt.reports.text import count, warn
+from indoubt.common.inputs import InputError, at, read_text
+from indoubt.common.text import count, warn
+from indoubt.common.times import format_time
 from indoubt.watch.cron import check_zone
 from indoubt.watch.crontab import read_crontab, watched
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from indoubt.history.inputs import InputError, read_text
-from indoubt.reports.text import warn
+from indoubt.common.inputs import InputError, read_text
+from indoubt.common.text import warn
 from indoubt.watch.config import Config, find_config
 from indoubt.watch.receipts import MAX_RECEIPT_BYTES, field_named
-from indoubt.watch.runs import Run, Watch
+from indoubt.watch.runs import Watch, WatchedRun
 
 RECEIPT_VARIABLE = "INDOUBT_RECEIPT"
 
@@ -90,7 +90,7 @@ def _scratch_file() -> Iterator[Path | None]:
         yield path
 
 
-def _take_words(path: Path, report: Run) -> None:
+def _take_words(path: Path, report: WatchedRun) -> None:
     try:
         for key, value in msgspec.json.decode(read_text(path, MAX_RECEIPT_BYTES), type=dict[str, object]).items():
             if (name := field_named(key)) is None or name not in _SAYABLE:

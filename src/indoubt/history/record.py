@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from indoubt.common.inputs import InputError, open_text, refuse_newer, version_of
 from indoubt.history.events import AnyEvent, Identity
-from indoubt.history.inputs import InputError, open_text, refuse_newer, version_of
 from indoubt.history.schedule import Schedule
 
 HISTORY_FORMAT = "indoubt.history"

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from indoubt.common.inputs import InputError, convert_table, read_text, refuse_newer
 from indoubt.history.events import BranchJoin, Event, FaultKind, Outbound, Phase, StateKind
-from indoubt.history.inputs import InputError, convert_table, read_text, refuse_newer
 
 SCHEDULE_VERSION = 1
 MAX_FAULTS = 1_000

@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from indoubt.history.inputs import suggest
+from indoubt.common.inputs import suggest
 from indoubt.ledger import values
 
 Arguments = dict[str, Any]

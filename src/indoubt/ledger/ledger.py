@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from indoubt.history.durations import Duration
+from indoubt.common.durations import Duration
 from indoubt.history.ledger import Effect, Entry, Grant, Request, State
 from indoubt.ledger import values
 from indoubt.ledger.attempts import Resolve, Start

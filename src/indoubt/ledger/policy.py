@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from indoubt.history.durations import Duration, parse_duration
+from indoubt.common.durations import Duration, parse_duration
 from indoubt.ledger.attempts import Limits
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
+from indoubt.common.times import LATEST_TIME
 from indoubt.history.ledger import Effect, Entry, Reason, State
-from indoubt.history.times import LATEST_TIME
 from indoubt.ledger.attempts import Outcome, Status
 from indoubt.ledger.authority import MAX_DELEGATIONS
 from indoubt.ledger.operation import DEFAULT_JOB

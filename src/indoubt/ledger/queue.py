@@ -13,7 +13,7 @@ from indoubt.ledger.tables import EFFECTS, REQUESTS, address, queue_space
 from indoubt.store.transactions import Transaction
 
 
-class Receipt(Struct, frozen=True):
+class CommitReceipt(Struct, frozen=True):
     id: str | None
     job: str
     key: str
@@ -26,7 +26,7 @@ class Decision(Struct, frozen=True):
     status: Literal["PENDING", "COMMITTED", "REPLAY", "CONFLICT", "DENIED", "FOUND", "ABSENT", "IN_DOUBT"]
     reason: Reason | None = None
     request: str | None = None
-    receipt: Receipt | None = None
+    receipt: CommitReceipt | None = None
     fields: list[str] = []
 
 
@@ -161,9 +161,9 @@ class Acknowledge(Operation[bool]):
         return is_latest
 
 
-def _receipt(record: Effect) -> Receipt:
+def _receipt(record: Effect) -> CommitReceipt:
     payload, result = (values.decode(text or "null") for text in (record.payload, record.result))
-    return Receipt(record.id, record.job, record.key, record.digest, payload, result)
+    return CommitReceipt(record.id, record.job, record.key, record.digest, payload, result)
 
 
 def _log(

@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
+from indoubt.common.text import as_json
 from indoubt.history.report import Finding, Report
 from indoubt.reports.advice import EXIT_CODE_NOTE, fix_for
 from indoubt.reports.story import describe_event, tell_story
-from indoubt.reports.text import as_json
 
 
 def render_json(report: Report) -> bytes:

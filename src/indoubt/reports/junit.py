@@ -2,9 +2,9 @@
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from indoubt.common.text import one_line, printable
 from indoubt.history.report import Report
 from indoubt.reports.story import describe_schedule
-from indoubt.reports.text import one_line, printable
 
 
 def render_junit(report: Report, title: str) -> bytes:

@@ -2,10 +2,10 @@
 
 import re
 
+from indoubt.common.text import count, one_line, printable
 from indoubt.history.report import Report
 from indoubt.reports.advice import fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
-from indoubt.reports.text import count, one_line, printable
 
 _SKIPS = {
     "same_state": "they go on from the same files and service state as others, and so cannot differ",

@@ -9,13 +9,13 @@ from typing import IO
 from rich.console import Console
 from rich.text import Text
 
+from indoubt.common.text import count, one_line, printable
 from indoubt.history.events import AnyEvent, FaultFired
 from indoubt.history.record import History
 from indoubt.history.report import Finding, Remark, Report
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
 from indoubt.reports.summary import skips
-from indoubt.reports.text import count, one_line, printable
 
 MAX_REMARKS = 8
 

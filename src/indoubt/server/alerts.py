@@ -11,13 +11,13 @@ import apprise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from indoubt.history.inputs import InputError
-from indoubt.history.times import format_time
+from indoubt.common.inputs import InputError
+from indoubt.common.text import count, one_line
+from indoubt.common.times import format_time
 from indoubt.ledger import values
 from indoubt.ledger.errors import LedgerError
 from indoubt.ledger.ledger import Ledger
 from indoubt.ledger.operation import Operation
-from indoubt.reports.text import count, one_line
 from indoubt.store.transactions import Space, Transaction
 from indoubt.watch.audit import Audit
 from indoubt.watch.rules import HEALTHY

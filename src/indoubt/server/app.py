@@ -21,7 +21,7 @@ from indoubt.server import effect_routes, metrics, page, read_routes, watch_rout
 from indoubt.server.endpoint import Endpoint, as_json
 from indoubt.server.monitor import Monitor
 from indoubt.server.openapi import describe_api
-from indoubt.server.routes import EVERYONE, Routes, Visit
+from indoubt.server.routes import EVERYONE, RequestContext, Routes
 from indoubt.server.service import Service
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -31,7 +31,7 @@ ROUTES = Routes([*watch_routes.routes, *effect_routes.routes, *read_routes.route
 
 
 @ROUTES.add("GET /openapi.json", EVERYONE)
-def openapi(visit: Visit) -> dict[str, Any]:
+def openapi(context: RequestContext) -> dict[str, Any]:
     """This description."""
     return describe_api(ROUTES)
 

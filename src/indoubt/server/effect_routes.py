@@ -14,7 +14,7 @@ from indoubt.ledger.operation import Caller
 from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup
 from indoubt.ledger.tables import EFFECTS, GRANTS, REQUESTS, address, check_name, check_write_action
 from indoubt.server.refusals import RefusedError, need_job, need_subject, out_of_scope
-from indoubt.server.routes import ADMINS, WORKERS, Routes, Visit
+from indoubt.server.routes import ADMINS, WORKERS, RequestContext, Routes
 from indoubt.server.service import Guard
 from indoubt.store.transactions import Transaction
 
@@ -24,8 +24,8 @@ routes = Routes()
 
 
 @routes.add("POST /v1/effects/start", WORKERS, most_bytes=_LARGE)
-async def start(visit: Visit, given: protocol.StartCall) -> protocol.Started:
-    caller, payload = _caller(visit, given), _canonical(given.payload)
+async def start(context: RequestContext, given: protocol.StartCall) -> protocol.Started:
+    caller, payload = _caller(context, given), _canonical(given.payload)
     operation = Start(
         caller,
         given.key,
@@ -36,24 +36,24 @@ async def start(visit: Visit, given: protocol.StartCall) -> protocol.Started:
         given.ignored,
         Limits(given.lease, given.max_attempts, given.deadline, given.key_lifetime),
         given.owner,
-        _own(visit, given.token),
+        _own(context, given.token),
         given.may_attempt,
     )
-    ruling = await visit.service.perform(visit.token, operation)
+    ruling = await context.service.perform(context.token, operation)
     return protocol.Started(
         ruling.status, ruling.now, Current(caller.job, given.key, 0).key, ruling.record, ruling.reason
     )
 
 
 @routes.add("POST /v1/effects/renew", WORKERS)
-async def renew(visit: Visit, given: protocol.RenewCall) -> bool:
-    operation = Renew(_caller(visit, given).job, given.key, _own(visit, given.token), given.lease)
-    return await visit.service.perform(visit.token, operation)
+async def renew(context: RequestContext, given: protocol.RenewCall) -> bool:
+    operation = Renew(_caller(context, given).job, given.key, _own(context, given.token), given.lease)
+    return await context.service.perform(context.token, operation)
 
 
 @routes.add("POST /v1/effects/finish", WORKERS, most_bytes=_LARGE)
-async def finish(visit: Visit, given: protocol.FinishCall) -> bool:
-    caller, token = _caller(visit, given), _own(visit, given.token)
+async def finish(context: RequestContext, given: protocol.FinishCall) -> bool:
+    caller, token = _caller(context, given), _own(context, given.token)
     result = _canonical(given.result) if given.result else None
     operation = Finish(caller.job, given.key, token, given.attempt, "", given.outcome, result, given.error)
     was_allowed = _was_allowed(caller, given.key)
@@ -70,38 +70,38 @@ async def finish(visit: Visit, given: protocol.FinishCall) -> bool:
         operation.digest = record.digest if holds_lease or record.attempts == 1 else given.digest or ""
         return None if holds_lease else was_allowed(transaction)
 
-    return await visit.service.perform(visit.token, operation, guard)
+    return await context.service.perform(context.token, operation, guard)
 
 
 @routes.add("POST /v1/effects/reconcile", WORKERS, most_bytes=_LARGE)
-async def reconcile(visit: Visit, given: protocol.ReconcileCall) -> Effect | None:
-    caller, asked = _caller(visit, given), min(given.asked, visit.service.backend.now())
+async def reconcile(context: RequestContext, given: protocol.ReconcileCall) -> Effect | None:
+    caller, asked = _caller(context, given), min(given.asked, context.service.backend.now())
     result = _canonical(given.result) if given.result else None
     operation = Reconcile(
         caller.job, given.key, given.digest, given.attempts, asked, given.settle, given.answer, result
     )
-    return await visit.service.perform(visit.token, operation, _was_allowed(caller, given.key))
+    return await context.service.perform(context.token, operation, _was_allowed(caller, given.key))
 
 
 @routes.add("POST /v1/effects/resolve", ADMINS, most_bytes=_LARGE)
-async def resolve(visit: Visit, given: protocol.ResolveCall) -> Effect:
-    caller = _caller(visit, given)
+async def resolve(context: RequestContext, given: protocol.ResolveCall) -> Effect:
+    caller = _caller(context, given)
     result = _canonical(given.result or msgspec.Raw("null")) if given.committed else None
     operation = Resolve(caller.job, given.key, given.committed, result, caller.subject, given.note, given.attempts)
-    return await visit.service.perform(visit.token, operation)
+    return await context.service.perform(context.token, operation)
 
 
 @routes.add("POST /v1/effects/prune", ADMINS)
-def prune(visit: Visit, given: protocol.PruneCall) -> int:
-    return visit.service.backend.prune(given.older_than)
+def prune(context: RequestContext, given: protocol.PruneCall) -> int:
+    return context.service.backend.prune(given.older_than)
 
 
 @routes.add("POST /v1/queue/begin", WORKERS, most_bytes=_LARGE)
-async def begin(visit: Visit, given: protocol.BeginCall) -> Decision:
-    caller, payload = _caller(visit, given), _canonical(given.payload)
+async def begin(context: RequestContext, given: protocol.BeginCall) -> Decision:
+    caller, payload = _caller(context, given), _canonical(given.payload)
     digest = values.digest(payload)
     request = Request(
-        id=f"request-{_own(visit, given.id, caller.job, given.key, digest)}",
+        id=f"request-{_own(context, given.id, caller.job, given.key, digest)}",
         job=caller.job,
         key=given.key,
         subject=caller.subject,
@@ -111,84 +111,86 @@ async def begin(visit: Visit, given: protocol.BeginCall) -> Decision:
         digest=digest,
         payload=payload,
     )
-    return await visit.service.perform(visit.token, Begin(request))
+    return await context.service.perform(context.token, Begin(request))
 
 
 @routes.add("POST /v1/queue/commit", WORKERS)
-async def commit(visit: Visit, given: protocol.CommitCall) -> Decision:
-    need_subject(visit.token, given.subject)
+async def commit(context: RequestContext, given: protocol.CommitCall) -> Decision:
+    need_subject(context.token, given.subject)
 
     def guard(transaction: Transaction) -> RefusedError | None:
         request = transaction.get(REQUESTS, given.request)
-        is_foreign = request is not None and not visit.token.covers_job(request.job)
+        is_foreign = request is not None and not context.token.covers_job(request.job)
         return out_of_scope("the token is not for that request's job") if is_foreign else None
 
-    operation = Commit(given.request, f"effect-{_own(visit, given.id, given.request)}", visit.token.subject)
-    return await visit.service.perform(visit.token, operation, guard)
+    operation = Commit(given.request, f"effect-{_own(context, given.id, given.request)}", context.token.subject)
+    return await context.service.perform(context.token, operation, guard)
 
 
 @routes.add("POST /v1/queue/lookup", WORKERS)
-async def lookup(visit: Visit, given: protocol.LookupCall) -> Decision:
-    return await visit.service.perform(visit.token, Lookup(_caller(visit, given), given.key, given.queue))
+async def lookup(context: RequestContext, given: protocol.LookupCall) -> Decision:
+    return await context.service.perform(context.token, Lookup(_caller(context, given), given.key, given.queue))
 
 
 @routes.add("POST /v1/queue/claim", WORKERS)
-async def claim(visit: Visit, given: protocol.ClaimCall) -> Delivery | None:
-    return await visit.service.perform(visit.token, Claim(_queue(visit, given.queue), given.lease))
+async def claim(context: RequestContext, given: protocol.ClaimCall) -> Delivery | None:
+    return await context.service.perform(context.token, Claim(_queue(context, given.queue), given.lease))
 
 
 @routes.add("POST /v1/queue/acknowledge", WORKERS)
-async def acknowledge(visit: Visit, given: protocol.AcknowledgeCall) -> bool:
-    return await visit.service.perform(visit.token, Acknowledge(_queue(visit, given.queue), given.id, given.number))
+async def acknowledge(context: RequestContext, given: protocol.AcknowledgeCall) -> bool:
+    return await context.service.perform(
+        context.token, Acknowledge(_queue(context, given.queue), given.id, given.number)
+    )
 
 
 @routes.add("POST /v1/grants/issue", WORKERS)
-async def issue(visit: Visit, given: protocol.GrantCall) -> Reason | None:
-    need_subject(visit.token, given.issuer)
-    need_job(visit.token, given.job)
-    if given.parent is None and visit.token.role != "admin":
+async def issue(context: RequestContext, given: protocol.GrantCall) -> Reason | None:
+    need_subject(context.token, given.issuer)
+    need_job(context.token, given.job)
+    if given.parent is None and context.token.role != "admin":
         raise out_of_scope("a worker can only delegate a grant that it holds: name it as the parent")
     for name in (*given.actions, *given.resources):
         check_name("action or resource", name)
-    grant = Grant(**msgspec.structs.asdict(replace(given, issuer=visit.token.subject)))
-    return await visit.service.perform(visit.token, Issue(grant))
+    grant = Grant(**msgspec.structs.asdict(replace(given, issuer=context.token.subject)))
+    return await context.service.perform(context.token, Issue(grant))
 
 
 @routes.add("POST /v1/grants/find", WORKERS)
-async def find_grant(visit: Visit, given: protocol.FindGrantCall) -> Grant | None:
-    grant = await visit.service.perform(visit.token, FindGrant(given.id))
-    return grant if grant is not None and visit.token.covers_job(grant.job) else None
+async def find_grant(context: RequestContext, given: protocol.FindGrantCall) -> Grant | None:
+    grant = await context.service.perform(context.token, FindGrant(given.id))
+    return grant if grant is not None and context.token.covers_job(grant.job) else None
 
 
 @routes.add("POST /v1/grants/revoke", WORKERS)
-async def revoke(visit: Visit, given: protocol.RevokeCall) -> None:
+async def revoke(context: RequestContext, given: protocol.RevokeCall) -> None:
     if (given.grant is None) == (given.job is None):
         raise ValueError("name either a grant or a job")
 
     def guard(transaction: Transaction) -> RefusedError | None:
         grant = None if given.grant is None else transaction.get(GRANTS, given.grant)
-        is_own = grant is not None and grant.issuer == visit.token.subject and visit.token.covers_job(grant.job)
-        return None if is_own or visit.token.role == "admin" else out_of_scope("a worker revokes only what it issued")
+        is_own = grant is not None and grant.issuer == context.token.subject and context.token.covers_job(grant.job)
+        return None if is_own or context.token.role == "admin" else out_of_scope("a worker revokes only what it issued")
 
     operation = RevokeGrant(given.grant, given.note) if given.grant else RevokeJob(str(given.job), given.note)
-    await visit.service.perform(visit.token, operation, guard)
+    await context.service.perform(context.token, operation, guard)
 
 
-def _caller(visit: Visit, given: protocol.AboutKey) -> Caller:
-    need_subject(visit.token, given.subject)
-    need_job(visit.token, given.job)
-    return Caller(given.job, visit.token.subject, given.grant)
+def _caller(context: RequestContext, given: protocol.AboutKey) -> Caller:
+    need_subject(context.token, given.subject)
+    need_job(context.token, given.job)
+    return Caller(given.job, context.token.subject, given.grant)
 
 
-def _queue(visit: Visit, queue: str) -> str:
-    if not covers(visit.token.queues, queue):
+def _queue(context: RequestContext, queue: str) -> str:
+    if not covers(context.token.queues, queue):
         raise out_of_scope(f"the token may not consume queue {queue!r}; make one with --queue")
     return queue
 
 
-def _own(visit: Visit, chosen: str | None, *context: str) -> str:
+def _own(context: RequestContext, chosen: str | None, *parts: str) -> str:
     """An id that a resent request gets again, and that no other subject can name or take from a record."""
-    return values.digest("\x1f".join([visit.token.subject, chosen or os.urandom(16).hex(), *context]))[:24]
+    return values.digest("\x1f".join([context.token.subject, chosen or os.urandom(16).hex(), *parts]))[:24]
 
 
 def _canonical(value: msgspec.Raw) -> str:

@@ -10,11 +10,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from indoubt.history.inputs import InputError
+from indoubt.common.inputs import InputError
 from indoubt.ledger.protocol import Problem
 from indoubt.server.page import error_page
 from indoubt.server.refusals import RefusedError, out_of_scope
-from indoubt.server.routes import Route, Visit
+from indoubt.server.routes import RequestContext, Route
 from indoubt.server.service import Service
 from indoubt.store.base import StoreError
 
@@ -52,17 +52,17 @@ class Endpoint:
         token = await self._service.identify(secret, may_recall=route.is_async)
         if token.role not in route.roles:
             raise out_of_scope(f"this needs the role {' or '.join(route.roles)}, and the token's is {token.role}")
-        arguments: list[Any] = [Visit(self._service, token, secret, request)]
+        arguments: list[Any] = [RequestContext(self._service, token, secret, request)]
         if route.given is not None:
             arguments.append(self._decode(request, await self._body(request) if request.method == "POST" else b""))
         reply = await (route.handler(*arguments) if route.is_async else asyncio.to_thread(route.handler, *arguments))
         return reply if isinstance(reply, Response) else as_json(reply)
 
     def _secret(self, request: Request) -> str:
-        if self._route.door == "ping":
+        if self._route.auth_scheme == "ping":
             return str(request.path_params["rest"].partition("/")[0])
         scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "basic" and self._route.door == "page":
+        if scheme.lower() == "basic" and self._route.auth_scheme == "page":
             name, _, password = base64.b64decode(credentials).decode().partition(":")
             return (password or name).strip()
         return credentials.strip() if scheme.lower() == "bearer" else ""
@@ -86,18 +86,18 @@ class Endpoint:
         route = self._route
         if route.given is bytes:
             return body
-        if request.method == "POST" and route.door == "api":
+        if request.method == "POST" and route.auth_scheme == "api":
             return msgspec.json.decode(body, type=route.given)
         pairs = parse_qsl((body or request.scope["query_string"]).decode(), max_num_fields=50)
         return msgspec.convert(dict(pairs), route.given, strict=False)
 
     def _refuse(self, refusal: RefusedError) -> Response:
-        if self._route.door == "page":
+        if self._route.auth_scheme == "page":
             response = error_page(refusal)
         else:
             response = as_json(Problem(refusal.code, str(refusal).encode(errors="replace").decode()), refusal.status)
-        if refusal.status == 401 and self._route.door in _CHALLENGES:
-            response.headers["WWW-Authenticate"] = _CHALLENGES[self._route.door]
+        if refusal.status == 401 and self._route.auth_scheme in _CHALLENGES:
+            response.headers["WWW-Authenticate"] = _CHALLENGES[self._route.auth_scheme]
         return response
 
 

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from indoubt.server.alerts import OUTBOXES
-from indoubt.server.routes import READERS, Routes, Visit
+from indoubt.server.routes import READERS, RequestContext, Routes
 from indoubt.server.service import Service
 from indoubt.watch.rules import HEALTHY
 
@@ -20,7 +20,7 @@ class _Collector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        book, audit = self._service.book, self._service.audit()
+        receipt_store, audit = self._service.receipt_store, self._service.audit()
         states = GaugeMetricFamily("indoubt_job_state", "1 for the state that a job is in.", labels=["name", "state"])
         for job in audit.jobs:
             states.add_metric([job.job, job.state], 1)
@@ -36,8 +36,8 @@ class _Collector(Collector):
                 if value is not None:
                     gauge.add_metric([job.job], float(value))
             yield gauge
-        unsent = sum(outbox.sending is not None for outbox in book.documents(OUTBOXES).values())
-        yield GaugeMetricFamily("indoubt_effects_in_doubt", "Effects in doubt.", len(book.effects_in_doubt()))
+        unsent = sum(outbox.sending is not None for outbox in receipt_store.documents(OUTBOXES).values())
+        yield GaugeMetricFamily("indoubt_effects_in_doubt", "Effects in doubt.", len(receipt_store.effects_in_doubt()))
         yield GaugeMetricFamily("indoubt_alerts_unsent", "Targets that have not taken their last alert.", unsent)
         last_audit = audit.previous_audit or 0
         yield GaugeMetricFamily("indoubt_last_audit_timestamp_seconds", "The watcher's own last receipt.", last_audit)
@@ -48,8 +48,8 @@ class _Collector(Collector):
 
 
 @routes.add("GET /metrics", READERS)
-def metrics(visit: Visit) -> Response:
+def metrics(context: RequestContext) -> Response:
     """Metrics in Prometheus's text format."""
     registry = CollectorRegistry()
-    registry.register(_Collector(visit.service))
+    registry.register(_Collector(context.service))
     return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")

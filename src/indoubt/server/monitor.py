@@ -31,7 +31,7 @@ class Monitor:
     def start(self) -> None:
         chores: list[tuple[Callable[[], object], float]] = [
             (self._audit, self._interval),
-            (self._service.book.check_seals, self._interval * SEAL_CHECK_INTERVALS),
+            (self._service.receipt_store.check_seals, self._interval * SEAL_CHECK_INTERVALS),
             *((target.deliver, min(self._interval, 1.0)) for target in self._targets),
         ]
         for chore in chores:
@@ -51,12 +51,12 @@ class Monitor:
 
     def _audit(self) -> None:
         service, config = self._service, self._service.config
-        as_of, audit = service.book.now(), service.audit()
+        as_of, audit = service.receipt_store.now(), service.audit()
         for target in self._targets:
             target.note(audit, as_of)
         if time.monotonic() >= self._receipt_due:
             self._receipt_due = time.monotonic() + RECEIPT_SECONDS
-            service.book.record(own_receipt(audit))
+            service.receipt_store.record(own_receipt(audit))
             if config.ping is not None:
                 fetch(config.ping)
         if config.markers is not None:

@@ -22,7 +22,7 @@ def describe_api(routes: list[Route]) -> dict[str, Any]:
     health = {"summary": "Answers OK while the server runs.", "responses": {"200": {"description": "OK"}}}
     paths: dict[str, dict[str, Any]] = {"/health": {"get": health}}
     for route in routes:
-        for path in _PING_PATHS if route.door == "ping" else [route.path]:
+        for path in _PING_PATHS if route.auth_scheme == "ping" else [route.path]:
             for method in route.methods:
                 paths.setdefault(path, {})[method.lower()] = _operation(route, method, path, schemas, components)
     security = {"token": {"type": "http", "scheme": "bearer"}, "browser": {"type": "http", "scheme": "basic"}}
@@ -43,24 +43,24 @@ def _operation(route: Route, method: str, path: str, schemas: dict[Any, Any], na
     refusal: dict[str, Any] = {"description": "400, 401, 403, 404, 408 or 413; or 503, which may be sent again."}
     if _has_schema(route.reply):
         success["content"] = {"application/json": {"schema": schemas[route.reply]}}
-    if route.door != "page":
+    if route.auth_scheme != "page":
         refusal["content"] = {"application/json": {"schema": schemas[Problem]}}
     operation = {
         "summary": route.description,
         "description": f"Roles: {', '.join(route.roles)}.",
-        "security": _SECURITY[route.door],
+        "security": _SECURITY[route.auth_scheme],
         "parameters": list(_parameters(route, method, path, named)),
-        "responses": {"303" if (route.door, method) == ("page", "POST") else "200": success, "default": refusal},
+        "responses": {"303" if (route.auth_scheme, method) == ("page", "POST") else "200": success, "default": refusal},
     }
     if method == "POST":
         kind = {"api": "application/json", "page": "application/x-www-form-urlencoded", "ping": "text/plain"}
-        content = {kind[route.door]: {"schema": schemas.get(route.given, _TEXT)}}
-        operation["requestBody"] = {"required": route.door != "ping", "content": content}
+        content = {kind[route.auth_scheme]: {"schema": schemas.get(route.given, _TEXT)}}
+        operation["requestBody"] = {"required": route.auth_scheme != "ping", "content": content}
     return operation
 
 
 def _parameters(route: Route, method: str, path: str, named: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if route.door == "ping":
+    if route.auth_scheme == "ping":
         yield from (
             {"name": part[1:-1], "in": "path", "required": True, "schema": _TEXT} for part in path.split("/")[2:]
         )

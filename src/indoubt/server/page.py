@@ -12,19 +12,19 @@ import msgspec
 from markupsafe import Markup
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from indoubt.history.durations import format_duration
-from indoubt.history.times import format_time
+from indoubt.common.durations import format_duration
+from indoubt.common.text import printable
+from indoubt.common.times import format_time
 from indoubt.ledger import values
 from indoubt.ledger.attempts import Resolve
 from indoubt.ledger.context import Current
 from indoubt.ledger.protocol import Given, Note
-from indoubt.reports.text import printable
 from indoubt.server.refusals import RefusedError
-from indoubt.server.routes import ADMINS, READERS, Routes, Visit
+from indoubt.server.routes import ADMINS, READERS, RequestContext, Routes
 from indoubt.watch.audit import choose_clock, judge_jobs
-from indoubt.watch.book import Dossier
 from indoubt.watch.history import with_standing
 from indoubt.watch.plans import describe
+from indoubt.watch.receipt_store import JobRecord
 from indoubt.watch.rules import HEALTHY
 
 MAX_ROWS = 200
@@ -79,44 +79,46 @@ class ResolveForm(AcknowledgeForm, kw_only=True):
     result: str = "null"
 
 
-@routes.add("GET /", READERS, door="page")
-def overview(visit: Visit, given: Search) -> Response:
-    audit, wanted = visit.service.audit(), given.q.lower()
+@routes.add("GET /", READERS, auth_scheme="page")
+def overview(context: RequestContext, given: Search) -> Response:
+    audit, wanted = context.service.audit(), given.q.lower()
     jobs = sorted((job for job in audit.jobs if wanted in job.job.lower()), key=lambda job: job.state in HEALTHY)
-    doubts = visit.service.book.effects_in_doubt()
+    doubts = context.service.receipt_store.effects_in_doubt()
     shown = [each for each in doubts if wanted in each.job.lower() or wanted in each.key.lower()]
-    return _render(visit, "overview.html", audit=audit, jobs=jobs, in_doubt=len(doubts), doubts=shown, q=given.q)
+    return _render(context, "overview.html", audit=audit, jobs=jobs, in_doubt=len(doubts), doubts=shown, q=given.q)
 
 
-@routes.add("GET /job", READERS, door="page")
-def job(visit: Visit, given: JobQuery) -> Response:
-    book, config = visit.service.book, visit.service.config
-    dossier, receipts = book.history(given.job, MAX_ROWS)
-    if dossier == Dossier():
+@routes.add("GET /job", READERS, auth_scheme="page")
+def job(context: RequestContext, given: JobQuery) -> Response:
+    receipt_store, config = context.service.receipt_store, context.service.config
+    job_record, receipts = receipt_store.history(given.job, MAX_ROWS)
+    if job_record == JobRecord():
         raise LookupError(f"no job is named {given.job!r}")
-    clock = choose_clock(book, config.clock)
-    (judgement,) = judge_jobs(book, {given.job: dossier}, config, clock.now)
-    entries = with_standing(receipts, dossier.track.last, judgement)
-    return _render(visit, "job.html", job=judgement, dossier=dossier, entries=entries)
+    clock = choose_clock(receipt_store, config.clock)
+    (judgement,) = judge_jobs(receipt_store, {given.job: job_record}, config, clock.now)
+    entries = with_standing(receipts, job_record.summary.last, judgement)
+    return _render(context, "job.html", job=judgement, job_record=job_record, entries=entries)
 
 
-@routes.add("POST /acknowledge", ADMINS, door="page")
-def acknowledge(visit: Visit, given: AcknowledgeForm) -> Response:
-    _check_form(visit, given)
-    visit.service.book.acknowledge(given.job, visit.service.book.now(), visit.token.subject, given.note)
+@routes.add("POST /acknowledge", ADMINS, auth_scheme="page")
+def acknowledge(context: RequestContext, given: AcknowledgeForm) -> Response:
+    _check_form(context, given)
+    context.service.receipt_store.acknowledge(
+        given.job, context.service.receipt_store.now(), context.token.subject, given.note
+    )
     return RedirectResponse(f"job?{urlencode({'job': given.job})}", 303)
 
 
-@routes.add("POST /resolve", ADMINS, door="page")
-def resolve(visit: Visit, given: ResolveForm) -> Response:
-    _check_form(visit, given)
+@routes.add("POST /resolve", ADMINS, auth_scheme="page")
+def resolve(context: RequestContext, given: ResolveForm) -> Response:
+    _check_form(context, given)
     committed = given.outcome == "committed"
     try:
         result = values.encode(msgspec.json.decode(given.result)) if committed else None
     except msgspec.DecodeError as error:
         raise ValueError(f'the result is not JSON ({error}). A string needs its quotes: "re_123"') from None
-    operation = Resolve(given.job, given.key, committed, result, visit.token.subject, given.note, given.attempts)
-    visit.service.backend.perform(operation)
+    operation = Resolve(given.job, given.key, committed, result, context.token.subject, given.note, given.attempts)
+    context.service.backend.perform(operation)
     return RedirectResponse("./", 303)
 
 
@@ -124,16 +126,16 @@ def error_page(refusal: RefusedError) -> Response:
     return HTMLResponse(_templates.get_template("error.html").render(refusal=refusal), refusal.status, _HEADERS)
 
 
-def _render(visit: Visit, template: str, **facts: Any) -> Response:
-    page = _templates.get_template(template).render(token=visit.token, signature=_signature(visit), **facts)
+def _render(context: RequestContext, template: str, **facts: Any) -> Response:
+    page = _templates.get_template(template).render(token=context.token, signature=_signature(context), **facts)
     return HTMLResponse(page, headers=_HEADERS)
 
 
-def _signature(visit: Visit) -> str:
-    return hmac.digest(visit.secret.encode(), b"form", "sha256").hex()
+def _signature(context: RequestContext) -> str:
+    return hmac.digest(context.secret.encode(), b"form", "sha256").hex()
 
 
-def _check_form(visit: Visit, form: AcknowledgeForm) -> None:
-    is_same_origin = visit.request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
-    if not (is_same_origin and hmac.compare_digest(form.signature.encode(), _signature(visit).encode())):
+def _check_form(context: RequestContext, form: AcknowledgeForm) -> None:
+    is_same_origin = context.request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
+    if not (is_same_origin and hmac.compare_digest(form.signature.encode(), _signature(context).encode())):
         raise RefusedError(403, "CROSS_SITE", "this form did not come from the status page, so nothing was changed")

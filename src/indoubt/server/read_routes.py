@@ -10,7 +10,7 @@ from indoubt.ledger.authority import denied, find_denial
 from indoubt.ledger.operation import Caller
 from indoubt.ledger.tables import address, read_snapshot
 from indoubt.server.refusals import RefusedError, need_job, out_of_scope
-from indoubt.server.routes import EVERYONE, READERS, Routes, Visit
+from indoubt.server.routes import EVERYONE, READERS, RequestContext, Routes
 from indoubt.store.transactions import Transaction
 
 _PAGE_BYTES = 8 * 2**20
@@ -19,16 +19,16 @@ routes = Routes()
 
 
 @routes.add("GET /v1/whoami", EVERYONE)
-def whoami(visit: Visit) -> protocol.Identity:
+def whoami(context: RequestContext) -> protocol.Identity:
     """The token's subject and limits, and the time on the server's database."""
-    token = visit.token
-    return protocol.Identity(token.subject, token.role, token.jobs, token.queues, visit.service.backend.now())
+    token = context.token
+    return protocol.Identity(token.subject, token.role, token.jobs, token.queues, context.service.backend.now())
 
 
 @routes.add("GET /v1/effects", ("worker", *READERS))
-def effects(visit: Visit, given: protocol.EffectsQuery) -> list[Effect]:
-    _need_to_read(visit, given.job)
-    backend, page, size = visit.service.backend, [], 0
+def effects(context: RequestContext, given: protocol.EffectsQuery) -> list[Effect]:
+    _need_to_read(context, given.job)
+    backend, page, size = context.service.backend, [], 0
     if given.key is not None:
         return list(filter(None, [backend.find(given.job or Caller().job, given.key)]))
     after = address(given.after_job, given.after_key or "") if given.after_job else ""
@@ -41,32 +41,32 @@ def effects(visit: Visit, given: protocol.EffectsQuery) -> list[Effect]:
 
 
 @routes.add("GET /v1/log", ("worker", *READERS))
-def log(visit: Visit, given: protocol.LogQuery) -> protocol.LogPage:
-    _need_to_read(visit, given.job)
+def log(context: RequestContext, given: protocol.LogQuery) -> protocol.LogPage:
+    _need_to_read(context, given.job)
     if (given.job is None) != (given.key is None):
         raise ValueError("give both job and key, or neither")
-    return list(islice(visit.service.backend.log(given.job, given.key, given.after), protocol.PAGE_SIZE))
+    return list(islice(context.service.backend.log(given.job, given.key, given.after), protocol.PAGE_SIZE))
 
 
 @routes.add("GET /v1/grants", READERS)
-def grants(visit: Visit) -> list[Grant]:
+def grants(context: RequestContext) -> list[Grant]:
     """List every grant."""
-    return list(visit.service.backend.grants())
+    return list(context.service.backend.grants())
 
 
 @routes.add("GET /v1/ledger/audit", READERS)
-def audit(visit: Visit) -> list[Violation]:
+def audit(context: RequestContext) -> list[Violation]:
     """Rebuild the ledger's state from its log, and list where the tables differ."""
-    with visit.service.backend.store.snapshot() as reader:
+    with context.service.backend.store.snapshot() as reader:
         return list(audit_ledger(read_snapshot(reader)))
 
 
-def _need_to_read(visit: Visit, job: str | None) -> None:
-    if visit.token.role != "worker":
+def _need_to_read(context: RequestContext, job: str | None) -> None:
+    if context.token.role != "worker":
         return
     if job is None:
         raise out_of_scope("a worker reads only its own jobs: name one, and for the log also a key")
-    need_job(visit.token, job)
-    transaction = Transaction(visit.service.backend.store, None)
-    if reason := find_denial(transaction, Caller(job, visit.token.subject), READ_ACTION, "*"):
+    need_job(context.token, job)
+    transaction = Transaction(context.service.backend.store, None)
+    if reason := find_denial(transaction, Caller(job, context.token.subject), READ_ACTION, "*"):
         raise RefusedError(403, reason, f"{denied(reason, 'reading', job)}. Use lookup, with a read grant")

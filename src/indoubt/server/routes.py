@@ -15,7 +15,7 @@ SMALL_BODY_BYTES = 128 * 1024
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 # Where the token is. A browser sends Basic credentials unasked, so only pages, whose forms are signed, take them.
-Door = Literal["api", "page", "ping"]
+AuthScheme = Literal["api", "page", "ping"]
 
 EVERYONE: tuple[Role, ...] = typing.get_args(Role)
 WORKERS: tuple[Role, ...] = ("worker", "admin")
@@ -23,7 +23,7 @@ READERS: tuple[Role, ...] = ("reader", "admin")
 ADMINS: tuple[Role, ...] = ("admin",)
 
 
-class Visit(Struct, gc=False):
+class RequestContext(Struct, gc=False):
     service: Service
     token: Token
     secret: str
@@ -35,7 +35,7 @@ class Route(NamedTuple):
     path: str
     roles: tuple[Role, ...]
     handler: Callable[..., Any]
-    door: Door
+    auth_scheme: AuthScheme
     most_bytes: int
     given: Any  # the type of the handler's second argument: a query for GET, and else a body
     reply: Any
@@ -48,7 +48,7 @@ class Route(NamedTuple):
 
 class Routes(list[Route]):
     def add(
-        self, line: str, roles: tuple[Role, ...], *, door: Door = "api", most_bytes: int = SMALL_BODY_BYTES
+        self, line: str, roles: tuple[Role, ...], *, auth_scheme: AuthScheme = "api", most_bytes: int = SMALL_BODY_BYTES
     ) -> Callable[[Handler], Handler]:
         """A handler that is not async runs in a thread."""
 
@@ -56,7 +56,7 @@ class Routes(list[Route]):
             *methods, path = line.split()
             types, is_async = typing.get_type_hints(handler), inspect.iscoroutinefunction(handler)
             given, reply = types.get("given"), types["return"]
-            self.append(Route(methods, path, roles, handler, door, most_bytes, given, reply, is_async))
+            self.append(Route(methods, path, roles, handler, auth_scheme, most_bytes, given, reply, is_async))
             return handler
 
         return declare

@@ -13,7 +13,7 @@ from indoubt.server.tokens import TOKENS, Token, digest_of, is_valid
 from indoubt.store.transactions import Transaction
 from indoubt.watch.audit import Audit, choose_clock, judge_all
 from indoubt.watch.config import Config
-from indoubt.watch.database import DatabaseBook
+from indoubt.watch.database import DatabaseReceiptStore
 from indoubt.watch.operations import Record
 from indoubt.watch.receipts import Receipt
 from indoubt.watch.seals import Sealer
@@ -57,7 +57,7 @@ class Service:
     def __init__(self, ledger: Ledger, config: Config) -> None:
         self.ledger, self.config = ledger, config
         self.backend = LocalBackend(ledger.backend.store)
-        self.book = DatabaseBook(self.backend, Sealer())
+        self.receipt_store = DatabaseReceiptStore(self.backend, Sealer())
         self.answers: Counter[tuple[str, int]] = Counter()
         self._tokens: dict[str, Token] = {}
         self._offers: list[tuple[Token, Receipt, asyncio.Future[bool]]] = []
@@ -68,7 +68,7 @@ class Service:
         digest = digest_of(secret)
         if may_recall and digest in self._tokens:
             return self._tokens[digest]
-        token = await asyncio.to_thread(self.book.document, TOKENS, digest) if secret else None
+        token = await asyncio.to_thread(self.receipt_store.document, TOKENS, digest) if secret else None
         if token is None or token.revoked:
             self._tokens.pop(digest, None)
             raise bad_token()
@@ -92,8 +92,10 @@ class Service:
             raise bad_token()
 
     def audit(self, *, checks_seals: bool = False) -> Audit:
-        clock = choose_clock(self.book, self.config.clock)
-        return judge_all(self.book, self.book.read(clock.now, checks_seals=checks_seals), self.config, clock)
+        clock = choose_clock(self.receipt_store, self.config.clock)
+        return judge_all(
+            self.receipt_store, self.receipt_store.read(clock.now, checks_seals=checks_seals), self.config, clock
+        )
 
     async def _record_offers(self) -> None:
         batch: list[Any] = []
@@ -101,7 +103,7 @@ class Service:
             # Half of the callers at a time, so that the loop can serve one half while the disk takes the other.
             size = min(max((len(batch) + len(self._offers) + 1) // 2, _FEWEST_SPLIT), _MOST_PER_TRANSACTION)
             batch, self._offers = self._offers[:size], self._offers[size:]
-            operation = _RecordForTokens([offer[:2] for offer in batch], Record([], self.book.sealer))
+            operation = _RecordForTokens([offer[:2] for offer in batch], Record([], self.receipt_store.sealer))
             try:
                 outcomes: list[Any] = await self.backend.submit(operation)
             except Exception as error:

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from indoubt.ledger.protocol import Given, Note
 from indoubt.ledger.tables import check_name
 from indoubt.server.refusals import need_job
-from indoubt.server.routes import ADMINS, EVERYONE, READERS, WORKERS, Routes, Visit
+from indoubt.server.routes import ADMINS, EVERYONE, READERS, WORKERS, RequestContext, Routes
 from indoubt.watch.audit import Audit, add_expectations
-from indoubt.watch.book import MAX_HISTORY, Dossier, Reading, check_writable
 from indoubt.watch.plans import WrittenTerms, read_terms
+from indoubt.watch.receipt_store import MAX_HISTORY, JobRecord, Reading, check_writable
 from indoubt.watch.receipts import Receipt, Verdict, job_name, make_receipt
 
 MAX_PING_BYTES = 2**20
@@ -57,10 +57,10 @@ class ReceiptsQuery(Given, kw_only=True):
     most: Annotated[int, Meta(ge=0, le=MAX_HISTORY)] = 20
 
 
-@routes.add("GET HEAD POST /ping/{rest:path}", ("worker",), door="ping", most_bytes=MAX_PING_BYTES)
-async def ping(visit: Visit, given: bytes) -> Response:
+@routes.add("GET HEAD POST /ping/{rest:path}", ("worker",), auth_scheme="ping", most_bytes=MAX_PING_BYTES)
+async def ping(context: RequestContext, given: bytes) -> Response:
     """Report a run. A token for one job needs no job in the path. The end of the body is kept as a note."""
-    scope, jobs = visit.request.scope, visit.token.jobs
+    scope, jobs = context.request.scope, context.token.jobs
     words = scope["raw_path"].decode().rstrip("/").split("/")[3:]
     if len(jobs) == 1 and not jobs[0].endswith("*") and len(words) < 2 and unquote("".join(words)) != jobs[0]:
         job, signal = jobs[0], "".join(words)
@@ -70,57 +70,61 @@ async def ping(visit: Visit, given: bytes) -> Response:
         raise ValueError("this token is not for just one job: add the job's name to the path")
     if signal not in _SIGNALS:
         raise ValueError("the path must end in the job, /start, /fail, /log, /no-work or an exit status up to 255")
-    need_job(visit.token, job)
+    need_job(context.token, job)
     verdict, exit_code = _SIGNALS[signal]
     note = given[-_NOTE_BYTES:].decode(errors="replace") or None
-    receipt = Receipt(job, visit.service.backend.now(), verdict, exit_code=exit_code, note=note)
+    receipt = Receipt(job, context.service.backend.now(), verdict, exit_code=exit_code, note=note)
     for name, value in parse_qsl(scope["query_string"].decode(), max_num_fields=20) if scope["query_string"] else ():
         if name in ("rid", "generation"):
             setattr(receipt, "run" if name == "rid" else name, check_name(name, value))
-    await visit.service.record(visit.token, receipt)
+    await context.service.record(context.token, receipt)
     return _PONG
 
 
 @routes.add("POST /v1/receipts", WORKERS)
-async def write_receipt(visit: Visit, given: dict[str, Any]) -> None:
+async def write_receipt(context: RequestContext, given: dict[str, Any]) -> None:
     """Write a receipt, with the fields of a line in a receipts file. `at` may be left out."""
-    receipt = make_receipt({"at": visit.service.backend.now()} | given)
-    need_job(visit.token, receipt.job)
-    await visit.service.record(visit.token, check_writable(replace(receipt, seal=None)))
+    receipt = make_receipt({"at": context.service.backend.now()} | given)
+    need_job(context.token, receipt.job)
+    await context.service.record(context.token, check_writable(replace(receipt, seal=None)))
 
 
 @routes.add("GET /v1/receipts", EVERYONE)
-def receipts(visit: Visit, given: ReceiptsQuery) -> tuple[Dossier, list[Receipt]]:
-    need_job(visit.token, given.job)
-    dossier, receipts = visit.service.book.history(given.job, given.most)
-    add_expectations({given.job: dossier}, visit.service.config, visit.service.book.now())
-    return dossier, receipts
+def receipts(context: RequestContext, given: ReceiptsQuery) -> tuple[JobRecord, list[Receipt]]:
+    need_job(context.token, given.job)
+    job_record, receipts = context.service.receipt_store.history(given.job, given.most)
+    add_expectations({given.job: job_record}, context.service.config, context.service.receipt_store.now())
+    return job_record, receipts
 
 
 @routes.add("POST /v1/schedules", ("scheduler", "admin"), most_bytes=MAX_SCHEDULES_BYTES)
-def schedule(visit: Visit, given: Schedules) -> list[str]:
+def schedule(context: RequestContext, given: Schedules) -> list[str]:
     for job in given.jobs:
-        need_job(visit.token, check_name("job", job))
+        need_job(context.token, check_name("job", job))
     jobs = {job_name(job): read_terms(written, f"jobs.{job}.") for job, written in given.jobs.items()}
-    return visit.service.book.schedule(jobs, visit.service.book.now(), visit.token.subject, is_new=True)
+    return context.service.receipt_store.schedule(
+        jobs, context.service.receipt_store.now(), context.token.subject, is_new=True
+    )
 
 
 @routes.add("POST /v1/acknowledgements", ADMINS)
-def acknowledge(visit: Visit, given: AcknowledgementCall) -> None:
-    visit.service.book.acknowledge(given.job, visit.service.book.now(), visit.token.subject, given.note)
+def acknowledge(context: RequestContext, given: AcknowledgementCall) -> None:
+    context.service.receipt_store.acknowledge(
+        given.job, context.service.receipt_store.now(), context.token.subject, given.note
+    )
 
 
 @routes.add("GET /v1/jobs", EVERYONE)
-def jobs(visit: Visit, given: SealsQuery) -> Reading:
+def jobs(context: RequestContext, given: SealsQuery) -> Reading:
     """The schedules and summary of each job that the token is for. Only a reader or an admin sets off a check."""
-    book = visit.service.book
-    reading = book.read(book.now(), checks_seals=given.check_seals and visit.token.role in READERS)
-    dossiers = {job: dossier for job, dossier in reading.dossiers.items() if visit.token.covers_job(job)}
-    add_expectations(dossiers, visit.service.config, book.now())
-    return Reading(dossiers)
+    receipt_store = context.service.receipt_store
+    reading = receipt_store.read(receipt_store.now(), checks_seals=given.check_seals and context.token.role in READERS)
+    job_records = {job: job_record for job, job_record in reading.job_records.items() if context.token.covers_job(job)}
+    add_expectations(job_records, context.service.config, receipt_store.now())
+    return Reading(job_records)
 
 
 @routes.add("GET /v1/audit", READERS)
-def audit(visit: Visit, given: SealsQuery) -> Audit:
+def audit(context: RequestContext, given: SealsQuery) -> Audit:
     """The state of every job, as `indoubt watch audit --json` gives it."""
-    return visit.service.audit(checks_seals=given.check_seals)
+    return context.service.audit(checks_seals=given.check_seals)

@@ -11,16 +11,16 @@ from urllib.parse import quote
 
 import msgspec
 
-from indoubt.contract.load import build_contract
-from indoubt.contract.model import Contract
-from indoubt.explorer.options import Options
-from indoubt.explorer.pool import open_pool
-from indoubt.explorer.provenance import describe_agent, digest_file
-from indoubt.history.inputs import InputError
+from indoubt.common.inputs import InputError
 from indoubt.history.record import History, Provenance
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.ledger import values
-from indoubt.runner.run import Plan
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.explorer.provenance import describe_agent, digest_file
+from indoubt.tester.inputs.contract_file import build_contract
+from indoubt.tester.options import Options
+from indoubt.tester.runner.runner import Plan
 
 FOLDER = Path(__file__).parent
 

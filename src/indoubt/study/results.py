@@ -3,16 +3,16 @@
 from typing import Any
 
 from indoubt.checker import grade
-from indoubt.explorer.receipt import Receipt, Trace
-from indoubt.explorer.tally import Tally
 from indoubt.history.events import LedgerTables
 from indoubt.history.report import Report
 from indoubt.study.cases import CASES, run_cases
 from indoubt.study.draft import Draft
 from indoubt.study.forgeries import FORGERIES, Forgery
+from indoubt.tester.explorer.receipt import CheckReceipt, Trace
+from indoubt.tester.explorer.tally import Tally
 
 
-def run_study(database: str | None, *, cold: bool) -> Receipt:
+def run_study(database: str | None, *, cold: bool) -> CheckReceipt:
     histories, provenance = run_cases(database, cold=cold)
     traces = {name: Trace.of(history) for name, history in histories.items()}
     cases = [_case(name, trace) for name, trace in traces.items()]
@@ -25,10 +25,10 @@ def run_study(database: str | None, *, cold: bool) -> Receipt:
         "cases": cases,
         "forgeries": forgeries,
     }
-    return Receipt(kind="study", provenance=provenance, results=results, traces=traces, options={"cold": cold})
+    return CheckReceipt(kind="study", provenance=provenance, results=results, traces=traces, options={"cold": cold})
 
 
-def as_report(receipt: Receipt, seconds: float) -> Report:
+def as_report(receipt: CheckReceipt, seconds: float) -> Report:
     tally = Tally()
     for position, trace in enumerate(receipt.traces.values()):
         tally.add(trace.history, grade(trace.history), position)

@@ -1,4 +1,4 @@
-"""One audit: choose a clock, read the book, and judge every job that is expected."""
+"""One audit: choose a clock, read the receipt store, and judge every job that is expected."""
 
 import difflib
 import socket
@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from indoubt.history.inputs import InputError
-from indoubt.watch.book import Book, Dossier, Reading
+from indoubt.common.inputs import InputError
 from indoubt.watch.config import Config
+from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore
 from indoubt.watch.receipts import AUDIT_JOB, Evidence, Receipt
 from indoubt.watch.rules import HEALTHY, Judgement, judge
 from indoubt.watch.sources import host_of, is_url, read_clock, read_expectation
@@ -48,13 +48,13 @@ class Audit(Struct, kw_only=True):
     previous_audit: float | None
 
 
-def choose_clock(book: Book, choice: str | None = None) -> Clock:
-    """By default the book's, which is the one that dated its receipts."""
-    local_time = time.time() if book.clock_name else book.now()
+def choose_clock(receipt_store: ReceiptStore, choice: str | None = None) -> Clock:
+    """By default the receipt store's, which is the one that dated its receipts."""
+    local_time = time.time() if receipt_store.clock_name else receipt_store.now()
     system = Clock(f"this machine ({socket.gethostname()})", local_time, 0.0)
-    if choice in (None, "database") and book.clock_name is not None:
-        now = book.now()
-        return Clock(book.clock_name, now, now - time.time())
+    if choice in (None, "database") and receipt_store.clock_name is not None:
+        now = receipt_store.now()
+        return Clock(receipt_store.clock_name, now, now - time.time())
     if choice in (None, "system"):
         return system
     if choice is None or not is_url(choice):
@@ -67,13 +67,15 @@ def choose_clock(book: Book, choice: str | None = None) -> Clock:
     return Clock(host_of(choice), time.time() + offset, offset)
 
 
-def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expected: Sequence[str] = ()) -> Audit:
-    """With no job named, all that the book knows are expected."""
-    dossiers, now = reading.dossiers, clock.now
-    known = sorted(job for job, dossier in dossiers.items() if job != AUDIT_JOB or dossier.plan.versions)
+def judge_all(
+    receipt_store: ReceiptStore, reading: Reading, config: Config, clock: Clock, expected: Sequence[str] = ()
+) -> Audit:
+    """With no job named, all that the receipt store knows are expected."""
+    job_records, now = reading.job_records, clock.now
+    known = sorted(job for job, job_record in job_records.items() if job != AUDIT_JOB or job_record.plan.versions)
     names = list(dict.fromkeys(expected)) or known
     unexpected = sorted(set(known) - set(names))
-    jobs = judge_jobs(book, {job: dossiers.get(job) or Dossier() for job in names}, config, now)
+    jobs = judge_jobs(receipt_store, {job: job_records.get(job) or JobRecord() for job in names}, config, now)
     silent = [judgement for judgement in jobs if judgement.state in ("NO_RECEIPT", "STALE")]
     for judgement in silent if reading.absence else ():
         judgement.notes.append(str(reading.absence))
@@ -83,7 +85,7 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
             judgement.notes.append(f"there are receipts for {spellings[close]!r}")
     doubts = [
         Doubt(effect.job, effect.key, effect.doubt_since, effect.attempts)
-        for effect in book.effects_in_doubt()
+        for effect in receipt_store.effects_in_doubt()
         if now - effect.doubt_since > config.doubt_limit
     ]
     problems = [*filter(None, [clock.problem]), *reading.problems]
@@ -91,7 +93,7 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
         raise InputError(reading.absence)
     if not names:
         problems.append("no job is expected, and none has reported; name them with --expect or a watch.toml")
-    earlier = dossiers.get(AUDIT_JOB, Dossier()).track
+    earlier = job_records.get(AUDIT_JOB, JobRecord()).summary
     return Audit(
         ok=all(job.state in HEALTHY for job in jobs) and not doubts and not problems,
         checked=sum(job.last_receipt is not None or job.running_since is not None for job in jobs),
@@ -106,25 +108,27 @@ def judge_all(book: Book, reading: Reading, config: Config, clock: Clock, expect
     )
 
 
-def judge_jobs(book: Book, dossiers: Mapping[str, Dossier], config: Config, now: float) -> list[Judgement]:
-    add_expectations(dossiers, config, now)
-    evidence_state = _evidence_finder(book)
-    return [judge(job, dossier, now, evidence_state) for job, dossier in dossiers.items()]
+def judge_jobs(
+    receipt_store: ReceiptStore, job_records: Mapping[str, JobRecord], config: Config, now: float
+) -> list[Judgement]:
+    add_expectations(job_records, config, now)
+    evidence_state = _evidence_finder(receipt_store)
+    return [judge(job, job_record, now, evidence_state) for job, job_record in job_records.items()]
 
 
-def add_expectations(dossiers: Mapping[str, Dossier], config: Config, now: float) -> None:
-    if not (sources := {job: source for job, source in config.generations.items() if job in dossiers}):
+def add_expectations(job_records: Mapping[str, JobRecord], config: Config, now: float) -> None:
+    if not (sources := {job: source for job, source in config.generations.items() if job in job_records}):
         return
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(16) as threads:  # one dead host must not hold up the rest
         found = {source: threads.submit(read_expectation, source, now) for source in set(sources.values())}
     for job, source in sources.items():
-        dossiers[job].expectation = found[source].result()
+        job_records[job].expectation = found[source].result()
 
 
-def _evidence_finder(book: Book) -> Callable[[Evidence], str] | None:
-    if (ledger := book.ledger) is None or not book.shows_effects:
+def _evidence_finder(receipt_store: ReceiptStore) -> Callable[[Evidence], str] | None:
+    if (ledger := receipt_store.ledger) is None or not receipt_store.shows_effects:
         return None
 
     def find_state(evidence: Evidence) -> str:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from indoubt.history.durations import parse_duration
-from indoubt.history.inputs import InputError, at, convert_table, read_toml, refuse_newer
+from indoubt.common.durations import parse_duration
+from indoubt.common.inputs import InputError, at, convert_table, read_toml, refuse_newer
 from indoubt.ledger.backend import default_database
 from indoubt.ledger.tables import check_name
 from indoubt.watch.connect import is_plain

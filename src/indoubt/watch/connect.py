@@ -1,13 +1,13 @@
-"""From a path or a URL to a book."""
+"""From a path or a URL to a receipt store."""
 
 import os
 from pathlib import Path
 
 from indoubt.ledger.backend import Backend, LocalBackend, is_server
 from indoubt.store.connect import open_store
-from indoubt.watch.book import Book, Location
-from indoubt.watch.database import DatabaseBook
-from indoubt.watch.plain import PlainBook
+from indoubt.watch.database import DatabaseReceiptStore
+from indoubt.watch.plain import FileReceiptStore
+from indoubt.watch.receipt_store import Location, ReceiptStore
 from indoubt.watch.seals import Sealer
 
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
@@ -26,7 +26,7 @@ def is_plain(location: Location) -> bool:
     return True
 
 
-def open_book(
+def open_receipt_store(
     location: Location,
     *,
     as_lines: bool,
@@ -34,12 +34,12 @@ def open_book(
     key: str | None = None,
     create: bool = True,
     ledger: Backend | None = None,
-) -> Book:
+) -> ReceiptStore:
     if as_lines:
-        return PlainBook(Path(location).expanduser(), Sealer(key), ledger)
+        return FileReceiptStore(Path(location).expanduser(), Sealer(key), ledger)
     if is_server(location):
         from indoubt.ledger.remote import RemoteBackend
-        from indoubt.watch.remote import RemoteBook
+        from indoubt.watch.remote import RemoteReceiptStore
 
-        return RemoteBook(RemoteBackend(os.fspath(location), token, timeout=10.0))
-    return DatabaseBook(LocalBackend(open_store(location, create=create)), Sealer(key))
+        return RemoteReceiptStore(RemoteBackend(os.fspath(location), token, timeout=10.0))
+    return DatabaseReceiptStore(LocalBackend(open_store(location, create=create)), Sealer(key))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from indoubt.history.inputs import InputError
+from indoubt.common.inputs import InputError
 from indoubt.watch.cron import check_cron, check_zone
 
 _SETTING = re.compile(r"\s*([A-Za-z_]\w*)\s*=\s*(.*?)\s*")

@@ -8,7 +8,6 @@ from indoubt.ledger.backend import LocalBackend
 from indoubt.ledger.tables import address, check_name
 from indoubt.store.base import Reader
 from indoubt.store.transactions import Document, Space
-from indoubt.watch.book import Book, Dossier, Reading, check_writable
 from indoubt.watch.operations import (
     DAMAGE,
     HEADS,
@@ -23,14 +22,15 @@ from indoubt.watch.operations import (
     read_receipt,
 )
 from indoubt.watch.plans import Acknowledgement, Plan, Terms, Version
+from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore, check_writable
 from indoubt.watch.receipts import AUDIT_JOB, Receipt
 from indoubt.watch.seals import BROKEN_HEAD, Chain, Damage, Head, Sealer
-from indoubt.watch.track import Track
+from indoubt.watch.summary import JobSummary
 
 _JOBS_PER_TRANSACTION = 100
 
 
-class DatabaseBook(Book):
+class DatabaseReceiptStore(ReceiptStore):
     ledger: LocalBackend
 
     def __init__(self, ledger: LocalBackend, sealer: Sealer) -> None:
@@ -46,7 +46,7 @@ class DatabaseBook(Book):
 
     def schedule(self, jobs: Mapping[str, Terms], now: float, by: str | None, *, is_new: bool) -> list[str]:
         # What an audit has judged stays judged: a change cannot be dated before it.
-        audit = (self.document(HEADS, AUDIT_JOB) or Head()).track
+        audit = (self.document(HEADS, AUDIT_JOB) or Head()).summary
         if audit is not None and audit.last is not None:
             now = max(now, min(audit.last.safe_since or 0, audit.moment))
         plans = self.documents(PLANS) if len(jobs) > 1 else {}
@@ -68,12 +68,14 @@ class DatabaseBook(Book):
         damage = self.check_seals() if checks_seals else self.documents(DAMAGE)
         heads, plans = self.documents(HEADS), self.documents(PLANS)
         jobs = heads.keys() | plans.keys() | damage.keys()
-        return Reading({job: self._dossier(job, plans.get(job), heads.get(job), damage.get(job)) for job in jobs})
+        return Reading({job: self._job_record(job, plans.get(job), heads.get(job), damage.get(job)) for job in jobs})
 
-    def history(self, job: str, most: int) -> tuple[Dossier, list[Receipt]]:
-        dossier = self._dossier(job, self.document(PLANS, job), self.document(HEADS, job), self.document(DAMAGE, job))
+    def history(self, job: str, most: int) -> tuple[JobRecord, list[Receipt]]:
+        job_record = self._job_record(
+            job, self.document(PLANS, job), self.document(HEADS, job), self.document(DAMAGE, job)
+        )
         rows = self.ledger.store.scan_back(RECEIPTS.name, address(job, ""), most)
-        return dossier, [receipt for _, body in reversed(rows) if (receipt := read_receipt(body))]
+        return job_record, [receipt for _, body in reversed(rows) if (receipt := read_receipt(body))]
 
     def close(self) -> None:
         self.ledger.close()
@@ -111,9 +113,9 @@ class DatabaseBook(Book):
                     chain.add(receipt)
         return {job: damage for job, chain in chains.items() if (damage := chain.finish(job, has_head=job in heads))}
 
-    def _dossier(self, job: str, plan: Plan | None, head: Head | None, damage: Damage | None) -> Dossier:
+    def _job_record(self, job: str, plan: Plan | None, head: Head | None, damage: Damage | None) -> JobRecord:
         if head is None:
-            return Dossier(plan or Plan(), damage=damage)
+            return JobRecord(plan or Plan(), damage=damage)
         if not self.sealer.is_intact(job, head):
             damage = Damage(BROKEN_HEAD, damage.breaks if damage else 1, "")
-        return Dossier(plan or Plan(), head.track or Track(), self.sealer.has_key, damage)
+        return JobRecord(plan or Plan(), head.summary or JobSummary(), self.sealer.has_key, damage)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 from msgspec import Meta
 
-from indoubt.history.times import LATEST_TIME, parse_time
+from indoubt.common.times import LATEST_TIME, parse_time
 from indoubt.watch.receipts import MAX_RECEIPT_BYTES, Receipt, Time, field_named, job_name, make_receipt
 
 MAX_PROBLEMS_LISTED = 100

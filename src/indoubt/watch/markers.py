@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 from urllib.parse import quote
 
-from indoubt.history.times import format_time
+from indoubt.common.times import format_time
 from indoubt.watch.rules import Judgement, State
 
 _MARKER = re.compile(rf"([\w%~-]+)\.({'|'.join(get_args(State))})\.(due-\d{{8}}T\d{{6}}Z|no-due)")

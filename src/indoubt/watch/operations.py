@@ -1,4 +1,4 @@
-"""The writes of `watch`, each one transaction. A job's track is kept up to date, so an audit reads no history."""
+"""The writes of `watch`, each one transaction. A job's summary is kept up to date, so an audit reads no history."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from indoubt.store.transactions import Space, Transaction
 from indoubt.watch.plans import Acknowledgement, Plan, Version
 from indoubt.watch.receipts import Receipt, words_of
 from indoubt.watch.seals import Damage, Head, HeadSpace, Sealer
+from indoubt.watch.summary import JobSummaries, JobSummary, follow
 from indoubt.watch.timetable import Timetable
-from indoubt.watch.track import Track, Tracks, follow
 
 RECEIPTS = Space("receipt", Receipt)
 HEADS = HeadSpace("receipt head", Head, read_often=True)
@@ -35,22 +35,22 @@ class Record(Operation[None]):
         if self._tried is not None and transaction.store.read(RECEIPTS.name, self._tried):
             return  # it was applied, and only the reply was lost
         heads: dict[str, Head] = {}
-        tracks: Tracks = defaultdict(Track)
+        summaries: JobSummaries = defaultdict(JobSummary)
         timetables: dict[str, Timetable] = {}
         for receipt in self.receipts:
             job = receipt.job
             if (head := heads.get(job)) is None:
                 head = heads[job] = self.sealer.open(job, transaction.get(HEADS, job))
-                tracks[job] = head.track = head.track or Track()
+                summaries[job] = head.summary = head.summary or JobSummary()
                 if plan := transaction.get(PLANS, job):
                     timetables |= timetables_of({job: plan})
-            if _is_resent(receipt, tracks[job].last):
+            if _is_resent(receipt, summaries[job].last):
                 continue
             sealed = self.sealer.extend(head, receipt, transaction.now)
             # With its hash in the key, a head that was set back cannot make a new receipt replace an old one.
             self._tried = address(job, f"{head.seq:012} {head.hash[:8]}")
             transaction.add(RECEIPTS, self._tried, sealed)
-            follow((sealed,), tracks, timetables)
+            follow((sealed,), summaries, timetables)
         for job, head in heads.items():
             transaction.put(HEADS, job, self.sealer.close(job, head))
 
@@ -60,16 +60,16 @@ def _is_resent(receipt: Receipt, last: Receipt | None) -> bool:
 
 
 class Refolding:
-    """Builds a track again from the receipts. It keeps its place, so that a busy job cannot make it start over."""
+    """Builds a summary again from the receipts. It keeps its place, so that a busy job cannot make it start over."""
 
     def __init__(self, job: str, plan: Plan) -> None:
         self.job, self.plan = job, plan
-        self._tracks: Tracks = defaultdict(Track)
+        self._summaries: JobSummaries = defaultdict(JobSummary)
         self._after = ""
 
-    def track(self, reader: Reader) -> Track:
-        follow(self.receipts(reader), self._tracks, timetables_of({self.job: self.plan}))
-        return self._tracks[self.job].copy()
+    def summary(self, reader: Reader) -> JobSummary:
+        follow(self.receipts(reader), self._summaries, timetables_of({self.job: self.plan}))
+        return self._summaries[self.job].copy()
 
     def receipts(self, reader: Reader) -> Iterator[Receipt]:
         for key, body in reader.scan(RECEIPTS.name, address(self.job, ""), self._after):
@@ -98,8 +98,8 @@ class Schedule(Operation[list[str]]):
                 self.sealer.need_key(job, head)
                 if job not in self._refoldings or self._refoldings[job].plan != plan:
                     self._refoldings[job] = Refolding(job, plan)
-                track = self._refoldings[job].track(transaction.store)
-                transaction.put(HEADS, job, self.sealer.close(job, replace(head, track=track)))
+                summary = self._refoldings[job].summary(transaction.store)
+                transaction.put(HEADS, job, self.sealer.close(job, replace(head, summary=summary)))
         return changed
 
 
@@ -112,7 +112,7 @@ class MendHead(Operation[None]):
     def decide(self, transaction: Transaction) -> None:
         receipts = Refolding(self.job, Plan()).receipts(transaction.store)
         if head := self.sealer.mend(self.job, transaction.get(HEADS, self.job), receipts):
-            head.track = Refolding(self.job, transaction.get(PLANS, self.job) or Plan()).track(transaction.store)
+            head.summary = Refolding(self.job, transaction.get(PLANS, self.job) or Plan()).summary(transaction.store)
             transaction.put(HEADS, self.job, self.sealer.close(self.job, head))
 
 

@@ -15,16 +15,16 @@ from msgspec.structs import replace
 from indoubt.ledger.backend import Backend, LocalBackend
 from indoubt.store.base import StoreError
 from indoubt.store.connect import open_store
-from indoubt.watch.book import Book, Dossier, Reading, check_writable
-from indoubt.watch.database import DatabaseBook
+from indoubt.watch.database import DatabaseReceiptStore
 from indoubt.watch.lines import LineReader
 from indoubt.watch.operations import PLANS, Acknowledge, timetables_of
 from indoubt.watch.plans import Acknowledgement, Plan, Terms, Version
+from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore, check_writable
 from indoubt.watch.receipts import AUDIT_JOB, Receipt
 from indoubt.watch.rules import SKEW_TOLERANCE_SECONDS
 from indoubt.watch.seals import Chain, Head, HeadSpace, Sealer
+from indoubt.watch.summary import JobSummaries, JobSummary, follow
 from indoubt.watch.timetable import Timetable
-from indoubt.watch.track import Track, Tracks, follow
 
 MAX_JOBS = 100_000
 
@@ -32,12 +32,12 @@ _HEADS = HeadSpace("file head", Head)
 _LOCK_SECONDS = 30
 
 
-class PlainBook(Book):
+class FileReceiptStore(ReceiptStore):
     def __init__(self, path: Path, sealer: Sealer, ledger: Backend | None = None) -> None:
         self.name, self.ledger = str(path), ledger
         self._path, self._sealer = path.absolute(), sealer
         self._folder = self._path.with_name(f"{self._path.name}.watch")
-        self._opened: DatabaseBook | None = None
+        self._opened: DatabaseReceiptStore | None = None
         self._unsaved: dict[str, Version] = {}  # so that a file in a read-only folder can still be audited
 
     def now(self) -> float:
@@ -61,8 +61,10 @@ class PlainBook(Book):
 
     def schedule(self, jobs: Mapping[str, Terms], now: float, by: str | None, *, is_new: bool) -> list[str]:
         self._unsaved = {job: Version(terms, now) for job, terms in jobs.items()}
-        dossiers = self.read(now, checks_seals=False).dossiers if is_new else {}
-        old = {job: terms for job, terms in jobs.items() if job in dossiers and dossiers[job].track != Track()}
+        job_records = self.read(now, checks_seals=False).job_records if is_new else {}
+        old = {
+            job: terms for job, terms in jobs.items() if job in job_records and job_records[job].summary != JobSummary()
+        }
         new = {job: terms for job, terms in jobs.items() if job not in old}
         changed = self._beside().schedule(old, now, by, is_new=False)
         changed += self._beside().schedule(new, now, by, is_new=is_new)
@@ -73,12 +75,12 @@ class PlainBook(Book):
         if job == AUDIT_JOB:
             self._beside().acknowledge(job, now, by, note)
             return
-        if (dossier := self.read(now, checks_seals=True).dossiers.get(job)) is None:
+        if (job_record := self.read(now, checks_seals=True).job_records.get(job)) is None:
             raise LookupError(f"no job is named {job!r}")
-        if dossier.damage is not None:
+        if job_record.damage is not None:
             self._mend_head(job)
-            dossier = self.read(now, checks_seals=True).dossiers[job]
-        fingerprint = dossier.damage.fingerprint if dossier.damage else None
+            job_record = self.read(now, checks_seals=True).job_records[job]
+        fingerprint = job_record.damage.fingerprint if job_record.damage else None
         self._beside().ledger.perform(Acknowledge(job, Acknowledgement(now, by, note, fingerprint)))
 
     def read(self, now: float, *, checks_seals: bool) -> Reading:
@@ -90,36 +92,43 @@ class PlainBook(Book):
             plans[job] = replace(plan, versions=(*plan.versions, version))
         heads = self._beside().documents(_HEADS) if has_folder else {}
         chains = {job: Chain(self._sealer, head) for job, head in heads.items()}
-        tracks: Tracks = defaultdict(Track)
+        summaries: JobSummaries = defaultdict(JobSummary)
         timetables, horizon, reader = timetables_of(plans), now + SKEW_TOLERANCE_SECONDS, LineReader(self.name)
 
         def witness(receipt: Receipt) -> None:
-            track, chain = tracks[receipt.job], chains.setdefault(receipt.job, Chain(self._sealer, None))
+            summary, chain = summaries[receipt.job], chains.setdefault(receipt.job, Chain(self._sealer, None))
             # Plain lines may come first, from before the job was sealed.
-            if not track.is_sealed and receipt.seal and track.moment > receipt.seal.received + SKEW_TOLERANCE_SECONDS:
-                chain.note("an unsealed line is newer than the first sealed one", track.last)
+            if (
+                not summary.is_sealed
+                and receipt.seal
+                and summary.moment > receipt.seal.received + SKEW_TOLERANCE_SECONDS
+            ):
+                chain.note("an unsealed line is newer than the first sealed one", summary.last)
             chain.add(receipt)
 
         for block in self._blocks(reader):
-            follow(block, tracks, timetables, horizon, witness)
-            if len(tracks) > MAX_JOBS:
+            follow(block, summaries, timetables, horizon, witness)
+            if len(summaries) > MAX_JOBS:
                 raise StoreError(f"{self.name} names more than the limit of {MAX_JOBS:,} jobs")
-        self._follow_again_in_order(tracks, timetables, horizon)
-        dossiers = {job: Dossier(plans.get(job, Plan()), tracks[job]) for job in {*tracks, *plans, *chains}}
+        self._follow_again_in_order(summaries, timetables, horizon)
+        job_records = {job: JobRecord(plans.get(job, Plan()), summaries[job]) for job in {*summaries, *plans, *chains}}
         has_folder = (self._folder / "state.db").exists()
         for job, chain in chains.items():
             has_head = job in heads or (has_folder and self._beside().document(_HEADS, job) is not None)
-            dossiers[job].damage, dossiers[job].is_signed = chain.finish(job, has_head=has_head), self._sealer.has_key
-        if has_folder and (audits := self._beside().history(AUDIT_JOB, 0)[0]) != Dossier():
-            dossiers[AUDIT_JOB] = audits
-        return Reading(dossiers, reader.problems, None if self._path.exists() else f"{self.name}: no such file")
+            job_records[job].damage, job_records[job].is_signed = (
+                chain.finish(job, has_head=has_head),
+                self._sealer.has_key,
+            )
+        if has_folder and (audits := self._beside().history(AUDIT_JOB, 0)[0]) != JobRecord():
+            job_records[AUDIT_JOB] = audits
+        return Reading(job_records, reader.problems, None if self._path.exists() else f"{self.name}: no such file")
 
-    def history(self, job: str, most: int) -> tuple[Dossier, list[Receipt]]:
+    def history(self, job: str, most: int) -> tuple[JobRecord, list[Receipt]]:
         if job == AUDIT_JOB:
             return self._beside().history(job, most)
-        dossier = self.read(self.now(), checks_seals=True).dossiers.get(job, Dossier())
+        job_record = self.read(self.now(), checks_seals=True).job_records.get(job, JobRecord())
         blocks = self._blocks(LineReader(self.name))
-        return dossier, list(deque((receipt for block in blocks for receipt in block if receipt.job == job), most))
+        return job_record, list(deque((receipt for block in blocks for receipt in block if receipt.job == job), most))
 
     def close(self) -> None:
         for opened in (self._opened, self.ledger):
@@ -135,19 +144,19 @@ class PlainBook(Book):
         except OSError as error:
             raise StoreError(f"{self.name}: {error.strerror}") from None
 
-    def _follow_again_in_order(self, tracks: Tracks, timetables: dict[str, Timetable], horizon: float) -> None:
+    def _follow_again_in_order(self, summaries: JobSummaries, timetables: dict[str, Timetable], horizon: float) -> None:
         """Files joined from several hosts are out of order, and would show misses and hangs that never were."""
         jobs = {
             job
-            for job, track in tracks.items()
-            if track.is_disordered and not track.is_sealed and (job in timetables or track.open_runs)
+            for job, summary in summaries.items()
+            if summary.is_disordered and not summary.is_sealed and (job in timetables or summary.open_runs)
         }
         if jobs and self._path.is_file():
             blocks = self._blocks(LineReader(self.name))
             receipts = [receipt for block in blocks for receipt in block if receipt.job in jobs]
-            tracks.update({job: Track() for job in jobs})
+            summaries.update({job: JobSummary() for job in jobs})
             in_order = sorted(receipts, key=lambda receipt: receipt.at if receipt.at <= horizon else -1)
-            follow(in_order, tracks, timetables, horizon)
+            follow(in_order, summaries, timetables, horizon)
 
     def _head(self, file: BinaryIO, job: str) -> Head:
         stored = self._beside().document(_HEADS, job)
@@ -171,7 +180,7 @@ class PlainBook(Book):
         file.seek(offset)
         return (each for block in LineReader(self.name).blocks(file) for each in block if each.seal and each.job == job)
 
-    def _beside(self) -> DatabaseBook:
+    def _beside(self) -> DatabaseReceiptStore:
         if self._opened is None:
             try:
                 if self._path.exists() and not self._path.is_file():
@@ -179,7 +188,7 @@ class PlainBook(Book):
                 self._folder.mkdir(exist_ok=True)
             except OSError as error:
                 raise StoreError(f"{self._folder}: {error.strerror}") from None
-            self._opened = DatabaseBook(LocalBackend(open_store(self._folder / "state.db")), self._sealer)
+            self._opened = DatabaseReceiptStore(LocalBackend(open_store(self._folder / "state.db")), self._sealer)
         return self._opened
 
     @contextmanager

@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Meta, Struct
 
-from indoubt.history.durations import format_duration, parse_duration
-from indoubt.history.inputs import InputError, at
-from indoubt.history.times import parse_time
+from indoubt.common.durations import format_duration, parse_duration
+from indoubt.common.inputs import InputError, at
+from indoubt.common.times import parse_time
 from indoubt.watch.cron import check_cron, check_zone
 
 DEFAULT_GRACE_SECONDS = 300.0

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
-from indoubt.history.durations import parse_duration
-from indoubt.history.inputs import InputError, convert_table
-from indoubt.history.times import LATEST_TIME, parse_time
+from indoubt.common.durations import parse_duration
+from indoubt.common.inputs import InputError, convert_table
+from indoubt.common.times import LATEST_TIME, parse_time
 
 FORMAT_VERSION = 1
 MAX_RECEIPT_BYTES = 64 * 1024

@@ -7,13 +7,13 @@ from typing import cast
 import msgspec
 
 from indoubt.ledger.remote import RemoteBackend
-from indoubt.watch.book import Book, Dossier, Reading, check_writable
 from indoubt.watch.operations import is_in_force
 from indoubt.watch.plans import Plan, Terms, Version
+from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore, check_writable
 from indoubt.watch.receipts import Receipt
 
 
-class RemoteBook(Book):
+class RemoteReceiptStore(ReceiptStore):
     ledger: RemoteBackend
 
     def __init__(self, ledger: RemoteBackend) -> None:
@@ -29,7 +29,7 @@ class RemoteBook(Book):
 
     def schedule(self, jobs: Mapping[str, Terms], now: float, by: str | None, *, is_new: bool) -> list[str]:
         # Only what differs, so that a reader can audit with the same config.
-        plans = {job: dossier.plan for job, dossier in self.read(now, checks_seals=False).dossiers.items()}
+        plans = {job: job_record.plan for job, job_record in self.read(now, checks_seals=False).job_records.items()}
         written = {
             job: msgspec.to_builtins(terms) | {"grace": terms.grace}
             for job, terms in jobs.items()
@@ -43,9 +43,9 @@ class RemoteBook(Book):
     def read(self, now: float, *, checks_seals: bool) -> Reading:
         return cast(Reading, self._client.get("jobs", Reading, is_slow=True, check_seals=int(checks_seals)))
 
-    def history(self, job: str, most: int) -> tuple[Dossier, list[Receipt]]:
-        reply = self._client.get("receipts", tuple[Dossier, list[Receipt]], job=job, most=most)
-        return cast(tuple[Dossier, list[Receipt]], reply)
+    def history(self, job: str, most: int) -> tuple[JobRecord, list[Receipt]]:
+        reply = self._client.get("receipts", tuple[JobRecord, list[Receipt]], job=job, most=most)
+        return cast(tuple[JobRecord, list[Receipt]], reply)
 
     def close(self) -> None:
         self.ledger.close()

@@ -1,4 +1,4 @@
-"""From a job's dossier to its state. No I/O happens here. The rules are in order, and the first that applies wins."""
+"""From a job's record to its state. No I/O happens here. The rules are in order, and the first that applies wins."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,12 +6,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from indoubt.history.durations import format_duration
-from indoubt.history.times import format_time
-from indoubt.watch.book import Dossier
+from indoubt.common.durations import format_duration
+from indoubt.common.times import format_time
+from indoubt.watch.receipt_store import JobRecord
 from indoubt.watch.receipts import Content, Evidence
+from indoubt.watch.summary import Miss, period_of
 from indoubt.watch.timetable import Timetable
-from indoubt.watch.track import Miss, period_of
 from indoubt.watch.zones import suspect_zones
 
 SKEW_TOLERANCE_SECONDS = 120.0
@@ -54,21 +54,23 @@ class Judgement(Struct, kw_only=True, gc=False):
 
 
 class _Case:
-    def __init__(self, dossier: Dossier, now: float, evidence_state: Callable[[Evidence], str] | None) -> None:
-        self.dossier, self.now, self.evidence_state = dossier, now, evidence_state
-        self.expectation = dossier.expectation
-        self.track, self.last = dossier.track, dossier.track.last
-        self.timetable = Timetable(dossier.plan.versions)
+    def __init__(self, job_record: JobRecord, now: float, evidence_state: Callable[[Evidence], str] | None) -> None:
+        self.job_record, self.now, self.evidence_state = job_record, now, evidence_state
+        self.expectation = job_record.expectation
+        self.summary, self.last = job_record.summary, job_record.summary.last
+        self.timetable = Timetable(job_record.plan.versions)
         self.terms = self.timetable.terms_at(now)
-        self.acknowledged = max((each.through for each in dossier.plan.acknowledgements), default=-1.0)
+        self.acknowledged = max((each.through for each in job_record.plan.acknowledgements), default=-1.0)
         # A job whose last run hung has still failed, whoever knows of it.
         runs = [
-            run for run in self.track.open_runs if run.started > self.acknowledged or run.started >= self.track.moment
+            run
+            for run in self.summary.open_runs
+            if run.started > self.acknowledged or run.started >= self.summary.moment
         ]
         self.running = [run for run in runs if now <= run.started + self.terms.max_runtime]
         self.hung = [run for run in runs if now > run.started + self.terms.max_runtime]
-        self.scheduled_due = self.track.due or (None if self.last else self.timetable.first_due)
-        self.misses = self.track.misses
+        self.scheduled_due = self.summary.due or (None if self.last else self.timetable.first_due)
+        self.misses = self.summary.misses
         if self.scheduled_due is not None and self.scheduled_due < (pause := self.timetable.last_pause(now)):
             # A pause ends a silence, which is then an earlier miss.
             count, last = self.timetable.count(self.scheduled_due, pause)
@@ -79,7 +81,7 @@ class _Case:
         self.next_due = self._find_next_due()
         self.is_overdue = self.next_due is not None and now > self.next_due + self._grace(self.next_due)
         # A worker's generation is the one that it started with.
-        started_as = self.track.run and self.track.run.generation
+        started_as = self.summary.run and self.summary.run.generation
         self.generation = started_as or (self.last.generation if self.last else None)
 
     def _find_next_due(self) -> float | None:
@@ -87,7 +89,7 @@ class _Case:
             return None
         if self.scheduled_due is not None or self.terms.has_dues or self.last is None:
             return self.scheduled_due
-        period = self.last.period or self.track.period
+        period = self.last.period or self.summary.period
         return self.last.next_due or (period and self.last.at + period)
 
     def _grace(self, due: float) -> float:
@@ -98,7 +100,7 @@ class _Case:
             return self.timetable.count(self.next_due, self.now)[0] if self.next_due else 0
         if self.scheduled_due is not None:
             return self.timetable.count(self.scheduled_due, self.now)[0]
-        period = period_of(self.last) or self.track.period
+        period = period_of(self.last) or self.summary.period
         return int((self.now - self.next_due) // period) + 1 if period else 1
 
     def earlier_misses(self) -> Iterator[Miss]:
@@ -108,7 +110,7 @@ class _Case:
                 yield Miss(miss.first, miss.last, max(1, miss.count - seen))
 
     def tampered(self) -> str | None:
-        damage, accepted = self.dossier.damage, self.dossier.plan.acknowledgements[-1:]
+        damage, accepted = self.job_record.damage, self.job_record.plan.acknowledgements[-1:]
         if damage is None or (accepted and accepted[0].damage == damage.fingerprint):
             return None
         return damage.message + (f" ({damage.breaks} breaks in all)" if damage.breaks > 1 else "")
@@ -125,7 +127,7 @@ class _Case:
             newest = max((run.started for run in self.running), default=0)
             ahead = newest - self.now
         else:
-            ahead = max(last.at - min(self.now, self.track.moment), self.track.moment - self.now)
+            ahead = max(last.at - min(self.now, self.summary.moment), self.summary.moment - self.now)
             ahead = max([ahead, *(run.started - self.now for run in self.running)])
         if ahead > SKEW_TOLERANCE_SECONDS:
             return f"its receipt is {format_duration(ahead)} in the future: its clock is fast, or this one is slow"
@@ -134,7 +136,7 @@ class _Case:
         allowed = self.terms.every or last.period or math.inf
         if self.terms.cron is not None and self.next_due is not None:
             following = self.timetable.after(self.next_due)
-            allowed = max(self.next_due - self.track.moment, following - self.next_due)
+            allowed = max(self.next_due - self.summary.moment, following - self.next_due)
         if last.next_due - self.now > allowed + SKEW_TOLERANCE_SECONDS:
             slack = format_duration(last.next_due - self.now)
             return f"its receipt claims {slack} of slack, and its schedule allows {format_duration(allowed)}"
@@ -174,13 +176,13 @@ class _Case:
         return None
 
     def unmet_promise(self) -> str | None:
-        lacking = self.last and self.track.promised and _lacking(self.track.promised, self.last.content)
+        lacking = self.last and self.summary.promised and _lacking(self.summary.promised, self.last.content)
         return f"lacks what the receipt before promised: {', '.join(lacking)}" if lacking else None
 
     def expired(self) -> str | None:
         if self.last is None or not (limits := [each for each in (self.last.valid_for, self.terms.valid_for) if each]):
             return None
-        age = self.now - min(self.last.at, self.track.moment)
+        age = self.now - min(self.last.at, self.summary.moment)
         if age <= min(limits):
             return None
         return f"its result is {format_duration(age)} old, and is valid for {format_duration(min(limits))}"
@@ -224,14 +226,16 @@ _STANDINGS: dict[State, Standing] = {
 }
 
 
-def judge(job: str, dossier: Dossier, now: float, evidence_state: Callable[[Evidence], str] | None = None) -> Judgement:
-    case = _Case(dossier, now, evidence_state)
-    last, track = case.last, case.track
+def judge(
+    job: str, job_record: JobRecord, now: float, evidence_state: Callable[[Evidence], str] | None = None
+) -> Judgement:
+    case = _Case(job_record, now, evidence_state)
+    last, summary = case.last, case.summary
     rules = _RULES_WHEN_PAUSED if case.terms.paused else _RULES
     applying = [(state, detail) for state, rule in rules if (detail := rule(case))]
     state, detail = applying[0] if applying else case.healthy()
     notes = [f"also {other}: {words}" for other, words in applying[1:]]
-    if applying and (suspicion := suspect_zones(track, case.terms, now)):
+    if applying and (suspicion := suspect_zones(summary, case.terms, now)):
         notes.append(suspicion)
     if last is not None and last.safe_since is not None:
         notes.append(f"looked only as far as {format_time(last.safe_since)}")
@@ -250,7 +254,7 @@ def judge(job: str, dossier: Dossier, now: float, evidence_state: Callable[[Evid
         safe_since=last.safe_since if last else None,
         clock=last.clock if last else None,
         running_since=min((run.started for run in case.hung + case.running), default=None),
-        seal="signed" if track.is_sealed and dossier.is_signed else "sealed" if track.is_sealed else "unsealed",
+        seal="signed" if summary.is_sealed and job_record.is_signed else "sealed" if summary.is_sealed else "unsealed",
         standing=_STANDINGS.get(state, "observed") if last else "unknown",
         notes=notes,
     )

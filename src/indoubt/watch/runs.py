@@ -12,10 +12,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from indoubt.history.durations import Duration
-from indoubt.watch.book import Book, Location
+from indoubt.common.durations import Duration
 from indoubt.watch.config import Config, default_location, load_config
-from indoubt.watch.connect import is_plain, open_book
+from indoubt.watch.connect import is_plain, open_receipt_store
+from indoubt.watch.receipt_store import Location, ReceiptStore
 from indoubt.watch.receipts import Content, make_receipt
 from indoubt.watch.sources import Source, is_url, read_expectation
 
@@ -43,26 +43,26 @@ class Watch:
         if "://" not in os.fspath(place):
             place = Path(place).expanduser().absolute()  # the job may change folder
         as_lines = is_file if as_lines is None else as_lines
-        self._open = functools.partial(open_book, place, as_lines=as_lines, token=token, key=key)
-        self._book: Book | None = None
+        self._open = functools.partial(open_receipt_store, place, as_lines=as_lines, token=token, key=key)
+        self._receipt_store: ReceiptStore | None = None
         self._generation = generation or os.environ.get(GENERATION_VARIABLE)
         sources = set() if self._generation else set(config.generations.values())
         found = {source: _read_now(source) for source in sources}
         self._generations = {job: found[source] for job, source in config.generations.items() if source in found}
 
-    def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> "Run":
-        return Run(self._write, job, {"period": every, "valid_for": valid_for})
+    def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> "WatchedRun":
+        return WatchedRun(self._write, job, {"period": every, "valid_for": valid_for})
 
     def close(self) -> None:
-        if self._book is not None:
-            self._book.close()
+        if self._receipt_store is not None:
+            self._receipt_store.close()
 
     def _write(self, fields: dict[str, Any]) -> None:
         receipt = make_receipt(fields)
         read = self._generations.get(receipt.job)
         receipt.generation = self._generation or (read.result() if read else None)
-        self._book = self._book or self._open()
-        self._book.record(receipt)
+        self._receipt_store = self._receipt_store or self._open()
+        self._receipt_store.record(receipt)
 
 
 def _read_now(source: Source) -> Future[str | None]:
@@ -76,7 +76,7 @@ def _read_now(source: Source) -> Future[str | None]:
     return generation
 
 
-class Run:
+class WatchedRun:
     """A block that ends is OK, and one that raises is FAIL. Set the attributes to say more."""
 
     def __init__(self, write: Callable[[dict[str, Any]], None], job: str, terms: dict[str, Any]) -> None:

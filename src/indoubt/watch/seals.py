@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from indoubt.store.base import StoreError
 from indoubt.store.transactions import Space
 from indoubt.watch.receipts import FORMAT_VERSION, Receipt, Seal, words_of
-from indoubt.watch.track import Track
+from indoubt.watch.summary import JobSummary
 
 KEY_VARIABLE = "INDOUBT_WATCH_KEY"
 
@@ -23,7 +23,7 @@ _encode = msgspec.json.Encoder(order="deterministic").encode
 class Head(Struct, omit_defaults=True, gc=False):
     seq: int = 0
     hash: str = ""
-    track: Track | None = None  # in a database
+    summary: JobSummary | None = msgspec.field(default=None, name="track")  # in a database
     offset: int = 0  # in a file: none of the job's later receipts is before this byte
     check: str = ""
     signature: str = ""
@@ -57,7 +57,7 @@ class Sealer:
         """A copy to extend. After a broken head the chain says so for good, or the next run would hide the break."""
         if head is None:
             return Head()
-        copy = replace(head, track=head.track and head.track.copy())
+        copy = replace(head, summary=head.summary and head.summary.copy())
         return copy if self.is_intact(job, head) else replace(copy, hash=_AFTER_BROKEN_HEAD)
 
     def extend(self, head: Head, receipt: Receipt, received: float) -> Receipt:
@@ -162,7 +162,7 @@ def _receipt_hash(receipt: Receipt, seal: Seal) -> str:
 
 
 def _head_hash(job: str, head: Head) -> str:
-    return _hash((job, head.seq, head.hash, head.track, head.offset))
+    return _hash((job, head.seq, head.hash, head.summary, head.offset))
 
 
 def _hash(value: object) -> str:

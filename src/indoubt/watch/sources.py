@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from indoubt.history.durations import format_duration
-from indoubt.history.times import format_time, parse_time
-from indoubt.watch.book import Expectation
+from indoubt.common.durations import format_duration
+from indoubt.common.times import format_time, parse_time
+from indoubt.watch.receipt_store import Expectation
 
 MAX_SOURCE_BYTES = 64 * 1024
 MAX_GENERATION_LENGTH = 200

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from indoubt.common.text import printable
 from indoubt.history.events import AnyEvent, FaultFired, ModelRequest, Outbound, Reply
 from indoubt.history.record import History
 from indoubt.history.report import Finding, GradedRun, Report
@@ -16,7 +17,6 @@ from indoubt.history.schedule import Fault, Schedule
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
 from indoubt.reports.summary import coverage, headline
-from indoubt.reports.text import printable
 
 # Runs are packed in groups, so that opening one unpacks only its own.
 _RUNS_PER_PACK = 40

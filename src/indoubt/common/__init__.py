@@ -1,0 +1,1 @@
+"""What the three products share: reading people's files, and printing their text."""

@@ -1,0 +1,1 @@
+"""`indoubt check`: runs an agent under faults, and records what happens."""

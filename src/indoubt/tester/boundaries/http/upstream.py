@@ -1,0 +1,66 @@
+"""The user's own test server in place of the stand-in. The faults strike in front of it."""
+
+import http.client
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
+
+import msgspec
+
+from indoubt.history.events import HttpReply, HttpRequest
+from indoubt.tester.boundaries.commit_observer import Witness
+from indoubt.tester.boundaries.effect_store import Desk, Write
+from indoubt.tester.boundaries.http.stand_in import ServiceStandIn
+from indoubt.tester.boundaries.payload import Payload
+from indoubt.tester.contract.model import Service
+from indoubt.tester.engine.calls import Answer, UnservedError
+from indoubt.tester.net.http_server import Request, Response
+
+PATIENCE_SECONDS = 60
+
+_OF_ONE_HOP = ("host", "connection", "keep-alive", "content-length", "transfer-encoding", "accept-encoding", "expect")
+
+
+class UpstreamStandIn(ServiceStandIn):
+    def __init__(self, service: Service, desk: Desk, url: str, witness: Witness) -> None:
+        super().__init__(service, desk)
+        self.witness = witness
+        self._url = url
+
+    def answer_write(self, write: Write, request: Request) -> Answer:
+        self.witness.expect(write)
+        response, body = self._pass_on(request), None
+        with suppress(msgspec.DecodeError):
+            body = msgspec.json.decode(response.body)
+        was_accepted = response.status < 400 and not (isinstance(body, dict) and body.get("ok") is False)
+        shows = self.witness.observe(write, was_accepted, body)
+        # A refusal inside a 200, or a success that left no effect, is no acceptance.
+        return Answer(
+            response, HttpReply(write.event.seq, response.status if shows else max(400, response.status), shows)
+        )
+
+    def answer_read(self, event: HttpRequest, request: Request, payload: Payload) -> Answer:
+        response = self._pass_on(request)
+        self.witness.catch_up()
+        shows = self.witness.shown_in(response.body.decode(errors="replace")) if response.status < 300 else []
+        return Answer(response, HttpReply(event.seq, response.status, shows))
+
+    def _pass_on(self, request: Request) -> Response:
+        target = request.path + (f"?{request.query}" if request.query else "")
+        return fetch(self._url, request.method, target, request.headers, request.body)
+
+
+def fetch(base: str, method: str, target: str, headers: dict[str, str], body: bytes) -> Response:
+    """One request to a real server. It blocks the reactor, and with it the clock, as a reply that is owed should."""
+    url = urlsplit(base)
+    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+    try:
+        with closing(kind(url.netloc, timeout=PATIENCE_SECONDS)) as connection:
+            connection.request(method, url.path.rstrip("/") + target, body, _end_to_end(headers))
+            reply = connection.getresponse()
+            return Response(reply.status, reply.read(), _end_to_end(dict(reply.getheaders())))
+    except (OSError, http.client.HTTPException) as error:
+        raise UnservedError(f"{url.hostname} did not answer {method}: {type(error).__name__}") from None
+
+
+def _end_to_end(headers: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in _OF_ONE_HOP}

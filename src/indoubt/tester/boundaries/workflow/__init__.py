@@ -1,0 +1,1 @@
+"""Checkpoints, subgraphs and branches."""

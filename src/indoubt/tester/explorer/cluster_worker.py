@@ -1,0 +1,133 @@
+"""A check's presence on one cluster worker: the agent's files, and a warm pool to run them in."""
+
+import asyncio
+import pickle
+import shutil
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from indoubt import __version__
+from indoubt.common.inputs import InputError
+from indoubt.history.events import WorkerExit
+from indoubt.history.schedule import Schedule
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.executors.local import Result
+from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.executors.project import project_files
+from indoubt.tester.explorer.baseline import Baseline, learn_baseline
+from indoubt.tester.options import Options
+from indoubt.tester.runner.runner import Plan
+from indoubt.tester.runner.setup import Setup
+from indoubt.tester.runtimes.program import CannotStartError
+
+MAX_SHIPPED_BYTES = 256 * 2**20
+IDLE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Kit:
+    version: str
+    contract: Contract
+    options: Options
+    plan: Plan
+    job: list[str]
+    files: dict[Path, tuple[int, bytes]]  # by their absolute paths, with their modes
+
+
+def pack(setup: Setup, options: Options, baseline: Baseline, sources: list[Path]) -> Kit:
+    contract, files, room = setup.contract, {}, MAX_SHIPPED_BYTES
+    named = [path for pattern in contract.agent.files for path in contract.folder.glob(pattern)]
+    copied = [path for source in named for path in (source, *source.rglob("*")) if path.is_file()]
+    results = options.progress_file and options.progress_file.parent
+    for path in {*sources, *copied, *project_files(contract.folder, results)}:
+        status = path.stat()
+        if (room := room - status.st_size) < 0:
+            limit = MAX_SHIPPED_BYTES // 2**20
+            raise InputError(f"--cluster: {contract.folder} holds over {limit} MiB; give the agent a folder of its own")
+        files[path] = status.st_mode, path.read_bytes()
+    # A worker that has this very interpreter uses it, and any other looks on its PATH.
+    program = None if Path(setup.program.found) in files else setup.program.found
+    kept = Options(cold=options.cold, unguarded=options.unguarded, keep_payloads=options.keep_payloads, program=program)
+    return Kit(__version__, contract, kept, baseline.plan, _job_of(baseline), files)
+
+
+def _job_of(baseline: Baseline) -> list[str]:
+    return sorted(msgspec.json.encode(each, order="sorted").decode() for each in baseline.history.contract.expected)
+
+
+class _Outpost:
+    def __init__(self, kit: Kit) -> None:
+        if kit.version != __version__:
+            raise CannotStartError(f"a worker has indoubt {__version__}, and this is {kit.version}")
+        self.active, self.last_used = 0, time.monotonic()
+        with ExitStack() as stack:
+            root = Path(tempfile.mkdtemp(prefix="indoubt-")).resolve()
+            stack.callback(shutil.rmtree, root, ignore_errors=True)
+            (folder := root.joinpath(*kit.contract.folder.parts[1:])).mkdir(parents=True)
+            for path, (mode, content) in kit.files.items():
+                (target := root.joinpath(*path.parts[1:])).parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(content)
+                target.chmod(mode & 0o777)
+            contract = msgspec.structs.replace(kit.contract, folder=folder, path=None)
+            try:
+                self.pool = stack.enter_context(closing(open_pool(contract, kit.options)))
+            except InputError as error:
+                raise CannotStartError(str(error)) from None
+            own = learn_baseline(self.pool)
+            if not own.can_explore or _job_of(own) != kit.job:
+                ended = next((event.error for event in own.history.events if isinstance(event, WorkerExit)), None)
+                raise CannotStartError(
+                    f"the clean run does not do what it does here{f' (it died of {ended})' if ended else ''}. Workers "
+                    "need the agent's libraries, and hidden files are shipped only if `[agent] files` names them"
+                )
+            self.plan = replace(kit.plan, forks=kit.plan.forks and own.plan.forks)
+            self.close = stack.pop_all().close
+
+
+_lock = threading.Lock()
+_outposts: dict[str, _Outpost] = {}
+
+
+def run(order: bytes, kit: bytes) -> bytes:
+    check, schedule, saves = msgspec.json.decode(order, type=tuple[str, Schedule, bool])
+    with _lock:
+        if check not in _outposts:
+            _outposts[check] = _Outpost(pickle.loads(kit))
+            threading.Thread(target=_close_when_idle, args=[check], daemon=True).start()
+        outpost = _outposts[check]
+        outpost.active += 1
+    try:
+        plan = replace(outpost.plan, schedule=schedule, saves=saves and outpost.pool.setup.is_self_contained)
+        return msgspec.json.encode(Result.of(outpost.pool.run(plan)))
+    finally:
+        with _lock:
+            outpost.active, outpost.last_used = outpost.active - 1, time.monotonic()
+
+
+async def close(check: str) -> None:
+    """Dask calls this on the worker's event loop, which must not wait."""
+    await asyncio.to_thread(_close, check, 0)
+
+
+def _close_when_idle(check: str) -> None:
+    """For a check that died without saying so."""
+    while check in _outposts:
+        time.sleep(IDLE_SECONDS / 10)
+        _close(check, IDLE_SECONDS)
+
+
+def _close(check: str, idle_seconds: float) -> None:
+    with _lock:
+        outpost = _outposts.get(check)
+        if outpost is None or (
+            idle_seconds and (outpost.active or time.monotonic() < outpost.last_used + idle_seconds)
+        ):
+            return
+        del _outposts[check]
+    outpost.close()

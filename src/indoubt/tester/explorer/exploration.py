@@ -1,0 +1,104 @@
+"""Level by level: every fault at every point of the runs before, less those that are pruned."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from indoubt.checker import grade
+from indoubt.history.events import AnyEvent
+from indoubt.history.record import History
+from indoubt.history.report import Skip
+from indoubt.history.schedule import Fingerprint, Schedule
+from indoubt.tester.executors.local import Result, Runs
+from indoubt.tester.explorer.baseline import Baseline
+from indoubt.tester.explorer.frontier import Frontier, Level
+from indoubt.tester.explorer.tally import Tally
+from indoubt.tester.options import Options
+from indoubt.tester.runner.setup import Setup
+
+RANDOM_LEVELS = 3
+
+Progress = Callable[[int, int, int], None]  # the depth, its finished runs, and all its runs
+MakeHistory = Callable[[Schedule, list[AnyEvent], str], History]
+
+
+class Exploration:
+    def __init__(
+        self, setup: Setup, options: Options, baseline: Baseline, tally: Tally, history: MakeHistory, progress: Progress
+    ) -> None:
+        self.tried: set[Fingerprint] = set()
+        self.depth = self.left_out = 0
+        self.skipped: Counter[Skip] = Counter()
+        self._options, self._baseline, self._tally = options, baseline, tally
+        self._history, self._progress = history, progress
+        self._can_save = setup.is_self_contained and setup.program.is_python and baseline.plan.jumps
+        owns_clock = setup.program.is_python and not setup.cold
+        self._frontier = Frontier(setup.contract, options, baseline.history, owns_clock=owns_clock)
+        self._regressions: dict[Fingerprint, tuple[Schedule, Result]] = {}
+
+    def perform(self, runs: Runs) -> None:
+        options = self._options
+        self._run_regressions(runs)
+        self.tried.add(())
+        self._frontier.extend(0, self._baseline.history, [])
+        while self.depth < options.depth and not self.left_out:
+            level = self._frontier.take(options.max_runs - sum(self._tally.verdicts.values()))
+            self.left_out = level.left_out
+            self.skipped += level.skipped
+            if not level.schedules:
+                break
+            self.depth += 1
+            is_last = self.depth == options.depth or self.left_out > 0
+            self._run_level(runs, level, goes_on=not is_last or options.random_runs > 0)
+        # Those that exploration reached were counted there, and one that no longer fires tests nothing.
+        for schedule, result in self._regressions.values():
+            graded = grade(history := self._history(schedule, result.events, result.run_id))
+            if graded.violations or not graded.unfired:
+                self._tally.add(history, graded)
+        if options.random_runs:
+            self._run_random(runs)
+
+    def _run_regressions(self, runs: Runs) -> None:
+        schedules, failing = self._options.regressions, 0
+        for position, result in runs.run(schedules, saves=self._can_save):
+            self._regressions[schedules[position].fingerprint()] = schedules[position], result
+            failing += bool(grade(self._history(schedules[position], result.events, result.run_id)).violations)
+        if schedules:
+            self._baseline.notes.append(f"Saved failures ran first: {failing} of {len(schedules)} still fail.")
+
+    def _run_random(self, runs: Runs) -> None:
+        options, verdicts = self._options, self._tally.verdicts
+        if verdicts["unrecoverable"] or verdicts["inconclusive"]:
+            self._baseline.notes.append("Random schedules wait until the systematic ones pass.")
+            return
+        before = sum(verdicts.values())
+        for level in range(RANDOM_LEVELS):
+            share = (options.random_runs + RANDOM_LEVELS - 1 - level) // RANDOM_LEVELS
+            self._run_level(runs, self._frontier.take(share, f"{options.seed} {level}"), goes_on=True)
+        count, deepest = sum(verdicts.values()) - before, self.depth + RANDOM_LEVELS
+        self._baseline.notes.append(
+            f"{count} of the runs were random, with seed {options.seed} and up to {deepest} faults."
+        )
+
+    def _run_level(self, runs: Runs, level: Level, *, goes_on: bool) -> None:
+        schedules = level.schedules
+        self.tried.update(schedule.fingerprint() for schedule in schedules)
+        depth = max((len(schedule.faults) for schedule in schedules), default=0)
+        self._progress(depth, 0, len(schedules))
+        for finished, (position, result) in enumerate(self._results(runs, schedules, self._can_save and goes_on), 1):
+            graded = grade(history := self._history(schedules[position], result.events, result.run_id))
+            self._tally.add(history, graded, level.ranks[position])
+            was_cut_short = getattr(history.events[-1], "reason", None) in ("limit", "deadline")
+            if goes_on and not graded.unfired and not was_cut_short:
+                self._frontier.extend(level.ranks[position], history, result.states)
+            self._progress(depth, finished, len(schedules))
+
+    def _results(self, runs: Runs, schedules: list[Schedule], saves: bool) -> Iterator[tuple[int, Result]]:
+        fresh = []
+        for position, schedule in enumerate(schedules):
+            earlier = self._regressions.pop(schedule.fingerprint(), None) if self._regressions else None
+            if earlier is not None and earlier[0] == schedule:
+                yield position, earlier[1]
+            else:
+                fresh.append(position)
+        for index, result in runs.run([schedules[position] for position in fresh], saves=saves):
+            yield fresh[index], result

@@ -1,0 +1,126 @@
+"""The schedules one fault deeper than some finished runs. They are counted without being built."""
+
+import bisect
+import hashlib
+import itertools
+import random
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import msgspec
+
+from indoubt.history.record import History
+from indoubt.history.report import Skip
+from indoubt.history.schedule import Fault, Fingerprint, Schedule
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.explorer.points import Point, find_points
+from indoubt.tester.explorer.pruning import Rejoining, state_keys
+from indoubt.tester.explorer.strikes import Strike
+from indoubt.tester.options import Options
+
+_REJOINED = 5  # less likely than any two faults that meet
+_POINTS_PER_SHARD = 4
+
+
+class _Parent(NamedTuple):
+    schedule: Schedule
+    points: list[Point]
+    states: list[tuple[int, bytes]]
+    rejoined: int | None
+
+
+class _Group(NamedTuple):
+    """Strikes at one point that are equally likely to find something."""
+
+    parent: Schedule
+    address: Fault
+    strikes: list[Strike]
+    picks: list[int]
+    rank: int  # of the point's first strike, in the order that makes the best example
+
+
+class Level(NamedTuple):
+    schedules: list[Schedule]  # the likeliest first
+    ranks: list[int]
+    left_out: int
+    skipped: Counter[Skip]
+
+
+class Frontier:
+    def __init__(self, contract: Contract, options: Options, clean: History, *, owns_clock: bool) -> None:
+        self._contract, self._owns_clock = contract, owns_clock
+        self._prune, self._shard = "none" if options.cold else options.prune, options.shard
+        self._rejoining = Rejoining(clean)
+        self._parents: dict[int, _Parent] = {}
+        self._states: set[bytes] = set()  # whose futures are explored, at this depth or a shallower one
+        self._strikes: dict[str, list[Strike]] = {}  # most points have the same
+
+    def extend(self, rank: int, history: History, states: list[tuple[int, str]]) -> None:
+        points = sorted(find_points(history, self._contract, self._owns_clock), key=lambda p: -len(p.strikes))
+        points = [p._replace(strikes=self._strikes.setdefault(repr(p.strikes), p.strikes)) for p in points]
+        keys = [] if self._prune == "none" else state_keys(history, states)
+        self._parents[rank] = _Parent(history.schedule, points, keys, self._rejoining.first_call(history))
+
+    def take(self, most: int, seed: str | None = None) -> Level:
+        """Where they do not all fit, the last likelihood that does is sampled. With a seed, all of them are."""
+        skipped: Counter[Skip] = Counter()
+        tiers = self._groups_by_likelihood(skipped)
+        self._parents = {}
+        if seed is not None:
+            tiers = {0: [group for groups in tiers.values() for group in groups]}
+        chosen: dict[Fingerprint, tuple[Schedule, int]] = {}
+        left_out = 0
+        for _, groups in sorted(tiers.items()):
+            starts = [0, *itertools.accumulate(len(group.picks) for group in groups)]
+            total, room = starts[-1], max(0, most - len(chosen))
+            numbers = range(total) if total <= room else sorted(random.Random(seed or "").sample(range(total), room))
+            left_out += total - len(numbers)
+            for number in numbers:
+                group = groups[at := bisect.bisect_right(starts, number) - 1]
+                pick = group.picks[number - starts[at]]
+                fault = msgspec.structs.replace(group.address, **group.strikes[pick])
+                schedule = Schedule(group.parent.seed, [*group.parent.faults, fault])
+                # Concurrent requests can yield the same faults in either order.
+                chosen.setdefault(schedule.fingerprint(), (schedule, group.rank + pick))
+        return Level([each for each, _ in chosen.values()], [rank for _, rank in chosen.values()], left_out, skipped)
+
+    def _groups_by_likelihood(self, skipped: Counter[Skip]) -> dict[int, list[_Group]]:
+        tiers: dict[int, list[_Group]] = defaultdict(list)
+        rank = 0
+        for _, parent in sorted(self._parents.items()):
+            known_after = min((length for length, key in parent.states if key in self._states), default=None)
+            self._states.update(key for _, key in parent.states)
+            base = sum(_unlikeliness(fault, fault.kind, fault.phase) for fault in parent.schedule.faults)
+            for point in parent.points:
+                has_rejoined = point.is_call and parent.rejoined is not None and point.seq >= parent.rejoined
+                if known_after is not None and point.seq > known_after:
+                    skipped["same_state"] += len(point.strikes)
+                elif has_rejoined and self._prune == "likely":
+                    skipped["rejoined"] += len(point.strikes)
+                else:
+                    picks = defaultdict(list)
+                    for pick, strike in enumerate(point.strikes):
+                        if parent.schedule.faults or self._is_own(point, pick, len(parent.points)):
+                            own = _unlikeliness(point.address, strike["kind"], strike.get("phase"), point.is_lookup)
+                            picks[base + own + _REJOINED * has_rejoined].append(pick)
+                    for tier, each in picks.items():
+                        tiers[tier].append(_Group(parent.schedule, point.address, point.strikes, each, rank))
+                rank += len(point.strikes)
+        return tiers
+
+    def _is_own(self, point: Point, pick: int, points: int) -> bool:
+        """A shard has some first faults, and all that follows from them. So it needs nothing from another."""
+        if self._shard is None:
+            return True
+        number, shards = self._shard
+        # The faults at one point often lead to one state, so they stay together if there are points enough.
+        mark = point.address, point.strikes[pick] if points < _POINTS_PER_SHARD * shards else None
+        digest = hashlib.sha256(msgspec.json.encode(mark, order="sorted")).digest()
+        return int.from_bytes(digest) % shards == number - 1
+
+
+def _unlikeliness(address: Fault, kind: str, phase: str | None, is_lookup: bool = False) -> int:
+    """A write that lands unheard of is the likeliest, and a read or a model call the least likely."""
+    if address.effect is not None:
+        return int(phase != "after" and kind != "late_commit")
+    return 1 if is_lookup or address.event not in ("http.request", "tool.call", "model.request") else 2

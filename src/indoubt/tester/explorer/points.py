@@ -1,0 +1,87 @@
+"""The points in a history where a further fault could strike."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+from indoubt.history.events import (
+    AnyEvent,
+    BranchJoin,
+    FaultFired,
+    Outbound,
+    RunEnd,
+    ToolCall,
+    WorkerExit,
+    WorkerStart,
+)
+from indoubt.history.record import History
+from indoubt.history.schedule import EventName, Fault
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.explorer.strikes import Strike, strikes_at
+
+
+class Point(NamedTuple):
+    address: Fault  # all but the kind, phase and status
+    strikes: list[Strike]
+    seq: int
+    is_call: bool = False
+    is_lookup: bool = False
+
+
+def find_points(history: History, contract: Contract, owns_clock: bool) -> Iterator[Point]:
+    events = history.events
+    last_struck = max((event.target for event in events if isinstance(event, FaultFired)), default=0)
+    identities = defaultdict(set)
+    for event in events:
+        if isinstance(event, Outbound):
+            identities[event.route].add(frozenset(event.identity.items()))
+    ordinals = _Ordinals()
+    end = events[-1]
+    exits = [event for event in events if isinstance(event, WorkerExit)]
+    workers = sum(isinstance(event, WorkerStart) and not event.is_subgraph for event in events)
+    can_redeliver = (
+        contract.agent.redeliver
+        and workers <= contract.agent.restarts
+        and isinstance(end, RunEnd)
+        and end.reason == "exit"
+    )
+    for event in events:
+        ordinals.count(event)
+        if event.seq <= last_struck:
+            continue
+        strikes = strikes_at(event, contract, owns_clock=owns_clock)
+        if can_redeliver and event is exits[-1]:
+            strikes = [{"kind": "crash"}]
+        if isinstance(event, Outbound):
+            # By identity where there are several, so that a race cannot move the fault to another write.
+            by_identity = bool(event.identity) and len(identities[event.route]) > 1
+            yield Point(ordinals.address(event, by_identity), strikes, event.seq, True, event.role == "lookup")
+        elif strikes:
+            branch = event.branch if isinstance(event, BranchJoin) else None
+            name = cast(EventName, event.name)
+            address = Fault(event=name, ordinal=ordinals.of[name, branch], kind="crash", branch=branch)
+            yield Point(address, strikes, event.seq, is_call=name == "model.request")
+
+
+class _Ordinals:
+    def __init__(self) -> None:
+        self.of: Counter[object] = Counter()
+
+    def count(self, event: AnyEvent) -> None:
+        self.of[event.name, getattr(event, "branch", None)] += 1
+        if isinstance(event, Outbound):
+            for group in {event.route, self._group(event)}:
+                self.of[group, None] += 1
+                self.of[group, frozenset(event.identity.items())] += 1
+
+    def address(self, request: Outbound, by_identity: bool) -> Fault:
+        identity = request.identity if by_identity else None
+        ordinal = self.of[self._group(request), identity and frozenset(identity.items())]
+        effect, route = (request.effects[0], None) if request.role == "write" else (None, request.route)
+        if isinstance(request, ToolCall):
+            return Fault(event="tool.call", ordinal=ordinal, kind="crash", effect=effect, tool=route, identity=identity)
+        return Fault(event="http.request", ordinal=ordinal, kind="crash", effect=effect, route=route, identity=identity)
+
+    @staticmethod
+    def _group(request: Outbound) -> object:
+        return ("effect", request.effects[0]) if request.role == "write" else request.route

@@ -1,0 +1,1 @@
+"""Contracts and schedules, read from the files that people write."""

@@ -1,0 +1,1 @@
+"""Sockets and protocols, with no knowledge of faults."""

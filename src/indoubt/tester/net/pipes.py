@@ -1,0 +1,131 @@
+"""Bytes to and from a peer, without ever blocking the reactor."""
+
+import os
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+from indoubt.tester.net.reactor import Reactor
+
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+
+_TLS_HANDSHAKE = b"\x16"
+
+
+class Pipe:
+    """It owns its descriptors. `on_data` gets b"" once, when the peer has gone."""
+
+    def __init__(self, reactor: Reactor, reader: int, writer: int, on_data: Callable[[bytes], None]) -> None:
+        self.on_data = on_data
+        self.is_closed = False
+        self._reactor = reactor
+        self._reader, self._writer = reader, writer
+        self._unsent = bytearray()
+        self._close_when_sent = False
+        for descriptor in (reader, writer):
+            os.set_blocking(descriptor, False)
+        reactor.watch(reader, self._receive)
+        reactor.pipes.add(self)
+
+    @classmethod
+    def over(cls, reactor: Reactor, line: socket.socket, on_data: Callable[[bytes], None]) -> "Pipe":
+        if line.family != socket.AF_UNIX:
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        descriptor = line.detach()
+        return cls(reactor, descriptor, descriptor, on_data)
+
+    def send(self, data: bytes = b"", *, then_close: bool = False) -> None:
+        if not self.is_closed:
+            self._unsent += data
+            self._close_when_sent |= then_close
+            self._flush()
+
+    def close(self, *, reset: bool = False) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        self._reactor.pipes.discard(self)
+        if reset and self._reader == self._writer:
+            with socket.socket(fileno=os.dup(self._reader)) as line:
+                line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        for descriptor in {self._reader, self._writer}:
+            self._reactor.forget(descriptor)
+            os.close(descriptor)
+
+    def _receive(self) -> None:
+        try:
+            data = os.read(self._reader, 1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        self.on_data(data)
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: os.write(self._writer, self._unsent) if self._unsent else 0]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # the reading side will hear of it
+        if self._unsent:
+            self._reactor.watch(self._writer, self._resume, writable=True)
+        elif self._close_when_sent:
+            self.close()
+
+    def _resume(self) -> None:
+        self._reactor.forget(self._writer)
+        self._reactor.watch(self._reader, self._receive)
+        self._flush()
+
+
+class Lines:
+    """Splits a pipe's bytes into lines. `on_line` gets None at the end."""
+
+    def __init__(self, on_line: Callable[[bytes | None], None]) -> None:
+        self._on_line = on_line
+        self._partial = bytearray()
+
+    def __call__(self, data: bytes) -> None:
+        self._partial += data
+        if b"\n" in data:
+            *lines, self._partial = self._partial.split(b"\n")
+            for line in lines:
+                self._on_line(bytes(line))
+        if not data or len(self._partial) > MAX_MESSAGE_BYTES:
+            self._partial.clear()
+            self._on_line(None)
+
+
+class MaybeTls:
+    """Speaks TLS if the client's first byte does."""
+
+    def __init__(self, context: Callable[[], ssl.SSLContext] | None) -> None:
+        self._context = context
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._session: ssl.SSLObject | None = None
+
+    def decode(self, data: bytes) -> bytes:
+        """Raises ssl.SSLError. Follow it with `encode`, which gives out the handshake's own messages."""
+        if self._context is not None and data[:1] == _TLS_HANDSHAKE:
+            self._session = self._context().wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._context = None
+        if self._session is None:
+            return data
+        self._incoming.write(data)
+        plain = bytearray()
+        with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while part := self._session.read(1 << 16):
+                plain += part
+        return bytes(plain)
+
+    def encode(self, data: bytes = b"") -> bytes:
+        if self._session is None:
+            return data
+        if data:
+            self._session.write(data)
+        return self._outgoing.read()

@@ -1,0 +1,96 @@
+"""Gives a long-lived agent its job once it is ready, and tells when that job is over."""
+
+import os
+import re
+import socket
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+import msgspec
+
+from indoubt.tester.contract.model import Trigger
+from indoubt.tester.net.http_client import Exchange
+from indoubt.tester.net.http_server import Request
+from indoubt.tester.net.reactor import Reactor
+from indoubt.tester.runner.dialer import Dialer
+from indoubt.tester.runner.output import Stream
+from indoubt.tester.runner.processes import Process, Processes
+from indoubt.tester.runner.setup import Setup
+
+_ACCEPTED = 202
+
+
+class Job:
+    """For one worker. A restart makes a new one, and so sends the trigger again."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        trigger: Trigger,
+        worker: Process,
+        output: tuple[Stream, Stream],
+        services: tuple[Reactor, Processes, Dialer],
+        on_answer: Callable[[bytes], None],
+    ) -> None:
+        self.status: int | None = None
+        self._setup, self._trigger, self._worker, self._output = setup, trigger, worker, output
+        self._reactor, self._processes, self._dialer = services
+        self._on_answer = on_answer
+        self._ready = setup.contract.agent.ready or ""
+        self._is_sent = self._is_asking = False
+        self._sender: Process | None = None
+
+    def advance(self) -> None:
+        if self._is_sent or self._is_asking:
+            return
+        if self._ready.startswith("http"):
+            self._is_asking = True
+            self._request("GET", self._ready, {}, b"", self._hear_readiness)
+        elif any(re.search(self._ready, stream.tail.decode(errors="replace")) for stream in self._output):
+            self._send()
+
+    def is_over(self, has_claimed: bool) -> bool:
+        """A queue, or a 202, says nothing of the outcome. Then only the worker's own claim ends the job."""
+        if self._trigger.request is None:
+            return has_claimed and self._is_sent
+        return self.status is not None and (has_claimed or self.status != _ACCEPTED)
+
+    @property
+    def failure(self) -> str | None:
+        code = self._sender and self._sender.code
+        return f"the trigger's command exited {code}" if code else None
+
+    def _hear_readiness(self, exchange: Exchange) -> None:
+        self._is_asking = False
+        if exchange.is_complete and (exchange.status or 500) < 500:
+            self._send()
+
+    def _send(self) -> None:
+        self._is_sent, trigger = True, self._trigger
+        if trigger.request is None:
+            output = [os.open(os.devnull, os.O_WRONLY) for _ in range(2)]
+            self._sender = self._processes.start(self._setup.resolve(trigger.command or []), output, {})
+            return
+        method, url = trigger.request.split(" ", 1)
+        body = b"" if trigger.json is None else msgspec.json.encode(trigger.json)
+        headers = ({"content-type": "application/json"} if body else {}) | trigger.headers
+        self._request(method, url, headers, body, self._hear_answer)
+
+    def _hear_answer(self, exchange: Exchange) -> None:
+        if exchange.is_complete:
+            self._on_answer(b" ".join(exchange.body.splitlines()))
+        self.status = exchange.status if exchange.is_complete else 502
+
+    def _request(
+        self, method: str, url: str, headers: dict[str, str], body: bytes, then: Callable[[Exchange], None]
+    ) -> None:
+        parts = urlsplit(url)
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        request = Request(method, target, {"host": parts.netloc} | headers, body, 0)
+
+        def on_connected(line: socket.socket) -> None:
+            exchange: Exchange = Exchange(
+                self._reactor, line, request, lambda _: then(exchange) if exchange.pipe.is_closed else None
+            )
+
+        self._dialer.connect(parts.port or 80, self._worker, on_connected)

@@ -1,0 +1,1 @@
+"""What a command really runs, and what can be done for its language."""

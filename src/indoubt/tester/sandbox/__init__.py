@@ -1,0 +1,1 @@
+"""Holds a run: its network, its files and its processes."""
