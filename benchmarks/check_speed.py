@@ -16,11 +16,12 @@ from pathlib import Path
 
 from measure import INDOUBT, ROOT, race_commands, run_command
 
-from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import learn_baseline
 from indoubt.tester.explorer.shards import read_shards
 from indoubt.tester.inputs.contract_file import load_contract
 from indoubt.tester.options import Options
+from indoubt.tester.runner.setup import Setup
 
 SPECIMENS, AGENTS = ROOT / "tests" / "specimens", ROOT / "benchmarks" / "agents"
 LARGE_RUNS = 400  # enough for every single fault of the forty calls, and a fair sample of the rest
@@ -37,7 +38,7 @@ def time_check(contract, *words):
 
 def time_cold(contract, schedules):
     """The seconds, and the workers' CPU seconds, of these fault runs alone."""
-    with closing(open_pool(load_contract(Path(contract)), Options(cold=True))) as pool:
+    with closing(Pool(Setup(load_contract(Path(contract)), Options(cold=True)))) as pool:
         plan, started = learn_baseline(pool).plan, time.monotonic()
         cpu = sum(outcome.cpu_seconds for _, outcome in pool.map(replace(plan, schedule=s) for s in schedules))
         return time.monotonic() - started, cpu

@@ -1,10 +1,13 @@
+import os
+import tempfile
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from ledgers import audit
 from postgres import Cluster, find_binaries
-from support import Listener, Project, missing, need
+from support import Listener, Project, System, missing, need, need_namespaces
 
 from indoubt import Ledger
 
@@ -15,6 +18,17 @@ settings.load_profile("seeded")
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(params=["namespaces, root", "namespaces, user", "no namespaces, root", "no namespaces, user"])
+def system(request):
+    has_namespaces, is_root = request.param.startswith("namespaces"), request.param.endswith("root")
+    if is_root and os.getuid() != 0:
+        pytest.skip("only root can check as root")
+    if has_namespaces:
+        need_namespaces()
+    with tempfile.TemporaryDirectory(prefix="system-") as root:  # pytest's own folders are closed to other users
+        yield System(Path(root).resolve(), has_namespaces=has_namespaces, is_root=is_root)
 
 
 @pytest.fixture

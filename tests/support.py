@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import textwrap
@@ -18,9 +19,9 @@ SPECIMENS = ROOT / "tests" / "specimens"
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "COLUMNS": "120"}
 
-# An unmapped user may not create namespaces; a mapped one without privileges must go through a user namespace.
-NO_NAMESPACES = ["unshare", "--user"]
-UNPRIVILEGED = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+CONFINE = [sys.executable, str(ROOT / "tests" / "confine.py")]
+AS_IN_DOCKER = "unshare,mount,pidfd_getfd"
+NO_NAMESPACES = [*CONFINE, "--deny", AS_IN_DOCKER]
 
 REFUND = """
 [services.shop]
@@ -49,6 +50,15 @@ def say(status, **more):
 
 CRASH_AFTER = {"event": "http.request", "ordinal": 1, "kind": "crash", "phase": "after"}
 TIMEOUT_BEFORE = {"event": "http.request", "ordinal": 1, "kind": "timeout", "phase": "before"}
+
+
+def allowing(listener, tables=REFUND):
+    return f'{tables}[network]\nallow = ["127.0.0.1:{listener.port}"]'
+
+
+def visit(listener):
+    """Source for how often the listener has been reached: the only state that can outlast a run."""
+    return f"int(urlopen({listener.url!r}, timeout=30).headers['Visit'])"
 
 
 def missing(reason):
@@ -110,6 +120,45 @@ class Project:
         return self.check("--schedule", "schedule.json", *words, **options)
 
 
+class System(Project):
+    """A project that is checked with or without namespaces, as root or as an ordinary user."""
+
+    def __init__(self, root, *, has_namespaces, is_root):
+        super().__init__(root)
+        self.has_namespaces = has_namespaces
+        self.guard = "namespace" if has_namespaces else "seccomp"
+        self._drops_root = not is_root and os.getuid() == 0
+        self.prefix = list(CONFINE)
+        if self._drops_root:
+            self.prefix.append("--nobody")
+        if not has_namespaces:
+            self.prefix += ["--deny", AS_IN_DOCKER]
+
+    def hand_over(self):
+        if self._drops_root:
+            subprocess.run(["chown", "-hR", "65534:65534", self.root], check=True)
+
+    def check(self, *words, **options):
+        self.hand_over()
+        return super().check(*words, prefix=self.prefix, **options)
+
+    def init(self, *command, **options):
+        self.hand_over()
+        drafted = indoubt("init", "--", *command, cwd=self.folder, prefix=self.prefix, **options)
+        assert drafted.returncode == 0, drafted.stdout + drafted.stderr
+        return drafted
+
+
+def fingerprint(folder):
+    """All that could show that something in a folder has changed."""
+    found = {}
+    for path in [folder, *folder.rglob("*")]:
+        status = path.lstat()
+        content = path.read_bytes() if stat.S_ISREG(status.st_mode) else None
+        found[path] = status.st_mode, status.st_mtime_ns, status.st_nlink, content
+    return found
+
+
 class Listener:
     """A loopback server that counts its visitors, and answers each with an empty 200."""
 
@@ -132,7 +181,9 @@ class Listener:
             self.visits += 1
             with visitor:
                 visitor.recv(65536)
-                visitor.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                visitor.sendall(
+                    b"HTTP/1.1 200 OK\r\nVisit: %d\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % self.visits
+                )
 
     def close(self):
         self.socket.shutdown(socket.SHUT_RDWR)

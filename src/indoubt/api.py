@@ -14,14 +14,16 @@ import msgspec
 from indoubt.checker import grade
 from indoubt.common.inputs import InputError, suggest
 from indoubt.history.report import Report
-from indoubt.history.schedule import Origin, Schedule, read_schedule
+from indoubt.history.schedule import Origin, Schedule
 from indoubt.reports.files import is_findings_file, save_report
+from indoubt.tester.boundaries.http.boundary import services_of
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.explorer.check import run_check
 from indoubt.tester.explorer.exploration import Progress
 from indoubt.tester.explorer.receipt import contract_from, kept_options, options_of, receipt_of_check
 from indoubt.tester.explorer.shards import Shard, merge_reports, parse_shard, read_shards
 from indoubt.tester.inputs.contract_file import load_contract
+from indoubt.tester.inputs.schedule_file import read_schedule
 from indoubt.tester.options import Options, Pruning
 
 MAX_REGRESSIONS = 100
@@ -125,7 +127,7 @@ def _origin(contract: Contract, options: Options, out: Path) -> Origin:
     else:
         origin.folder = os.path.relpath(contract.folder, out)
         origin.command = contract.agent.command
-        origin.services = [service.env for service in contract.services.values() if service.env]
+        origin.services = [service.env for service in services_of(contract).values() if service.env]
     return origin
 
 

@@ -5,7 +5,7 @@ import subprocess
 import uuid
 
 import pytest
-from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, processes_marked, wait_for
+from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, allowing, indoubt, need, processes_marked, visit, wait_for
 
 
 @pytest.mark.parametrize(
@@ -71,12 +71,51 @@ def test_the_testers_death_leaves_no_worker(project, death):
     wait_for(lambda: not processes_marked(mark))
 
 
-def test_state_that_leaks_between_runs_is_named(project):
-    marker = project.root / "elsewhere.db"
-    result = project.write(f"os.path.exists({str(marker)!r}) or post(); open({str(marker)!r}, 'w')").check()
+def test_state_that_leaks_between_runs_is_named(project, listener):
+    result = project.write(f"if {visit(listener)} == 1: post()", tables=allowing(listener)).check()
     assert result.exit_code == 3
     assert "state is leaking" in result.doubts
-    assert str(marker) in result.doubts
+
+
+@pytest.mark.parametrize("source", ["post()['no such field']", "post(); post()['no such field']"])
+def test_a_clean_run_that_crashes_is_inconclusive_with_its_traceback_and_is_not_restarted(project, source):
+    result = project.write(source).check()
+    assert (result.exit_code, result["findings"], len(result.events("worker.start"))) == (3, [], 1)
+    assert result.doubts == "the clean run failed: the agent exited 1 with KeyError"
+    assert "Traceback (most recent call last)" in result.stderr
+    assert "KeyError: 'no such field'" in result.stderr
+
+
+def test_a_script_that_fails_after_its_write_is_not_accused_of_a_duplicate(project):
+    script = f'{need("curl")} -sf -d order=A-17 "$SHOP_URL/refunds"; echo no such field >&2; exit 1'
+    result = project.write(command=["sh", "-c", script]).check()
+    assert (result.exit_code, result["findings"], result.doubts) == (3, [], "the clean run failed: the agent exited 1")
+    assert "no such field" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('checkpoints = "langgraph"', "workflow.checkpoints: no LangGraph saver wrote a checkpoint"),
+        ('join = "all_required"', "workflow.join: the agent ran no LangGraph node"),
+        ("tools = true", "workflow.tools: the agent made no LangChain or PydanticAI tool"),
+        ('tools = ["helpers.search"]', "workflow.tools: the agent never loaded helpers.search"),
+    ],
+)
+def test_a_declared_hook_that_never_attaches_is_no_pass(project, line, words):
+    result = project.write("post(key='k')", tables=f"{REFUND}[workflow]\n{line}").check()
+    assert (result.exit_code, words in result.doubts) == (3, True)
+    # The history alone gives that verdict too.
+    assert indoubt("grade", result["history_file"], cwd=project.root).returncode == 3
+
+
+def test_hooks_for_an_agent_in_another_language_are_no_pass(project):
+    command = ["sh", "-c", f'{need("curl")} -sf -d order=A-17 "$SHOP_URL/refunds"']
+    result = project.write(command=command, tables=f"{REFUND}[workflow]\ntools = true").check()
+    assert (result.exit_code, result.doubts) == (
+        3,
+        "workflow.tools: this needs Python 3.9 or newer, and the agent ran none",
+    )
 
 
 def test_a_misspelt_identity_is_no_false_alarm(project):

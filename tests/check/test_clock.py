@@ -14,10 +14,11 @@ from support import REFUND, SPECIMENS, TIMEOUT_BEFORE
 from indoubt.history.record import History
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.history.timeline import normalise
-from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import learn_baseline
 from indoubt.tester.inputs.contract_file import load_contract
 from indoubt.tester.options import Options
+from indoubt.tester.runner.setup import Setup
 
 # Each takes an hour, so the test ends only if the clock jumps.
 WAITS = {
@@ -137,7 +138,7 @@ def test_a_schedule_gives_the_same_history_50_times_with_all_cores_busy(name):
     ]
     spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
     try:
-        with closing(open_pool(load_contract(SPECIMENS / name), Options(program=sys.executable))) as pool:
+        with closing(Pool(Setup(load_contract(SPECIMENS / name), Options(program=sys.executable)))) as pool:
             baseline = learn_baseline(pool)
             plan = replace(baseline.plan, schedule=Schedule("same", faults))
             histories = [

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 
 import pytest
-from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, ROOT, SPECIMENS, Result, indoubt
+from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, ROOT, SPECIMENS, Result, allowing, indoubt, visit
 
 
 def run_printed_replay(output, cwd, env=ENVIRONMENT):
@@ -92,15 +92,12 @@ def test_a_written_schedule_is_shrunk_to_its_fewest_faults(project):
     assert not result["findings"][0]["flaky"]
 
 
-def test_a_finding_that_does_not_recur_is_marked_flaky(project):
-    once = project.root / "once"
+def test_a_finding_that_does_not_recur_is_marked_flaky(project, listener):
     source = f"""
         restarted = os.path.exists("started"); open("started", "w").close()
-        first_time = restarted and not os.path.exists({str(once)!r})
-        restarted and open({str(once)!r}, "w").close()
-        post(key=None if first_time else "k")
+        post(key=None if restarted and {visit(listener)} == 1 else "k")
     """
-    result = project.write(source).run(CRASH_AFTER)
+    result = project.write(source, tables=allowing(listener)).run(CRASH_AFTER)
     assert [(finding["code"], finding["flaky"]) for finding in result["findings"]] == [("DUPLICATE_EFFECT", True)]
 
 

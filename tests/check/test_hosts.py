@@ -21,7 +21,7 @@ def _namespaces():
     need_namespaces()
 
 
-@pytest.mark.parametrize("prefix", [[], NO_NAMESPACES], ids=["namespace", "audit hook"])
+@pytest.mark.parametrize("prefix", [[], NO_NAMESPACES], ids=["namespace", "no namespaces"])
 @pytest.mark.parametrize("client", PYTHON)
 def test_python_clients(project, client, prefix):
     result = project.write(PYTHON[client], tables=HOST).run({**CRASH_AFTER, "kind": "timeout"}, prefix=prefix)
@@ -37,9 +37,9 @@ def test_python_clients(project, client, prefix):
         ["node", "-e", f"fetch('{URL}', {{method: 'POST', body: JSON.stringify({BODY})}}).then(reply => reply.json())"],
     ],
 )
-def test_other_programs(project, command):
+def test_other_programs(system, command):
     need(command[0])
-    assert project.write(command=command, tables=HOST).run(CRASH_AFTER).codes == {"DUPLICATE_EFFECT"}
+    assert system.write(command=command, tables=HOST).run(CRASH_AFTER).codes == {"DUPLICATE_EFFECT"}
 
 
 STRIPE = """

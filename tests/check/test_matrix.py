@@ -6,7 +6,7 @@ import textwrap
 from typing import NamedTuple
 
 import pytest
-from support import CRASH_AFTER, REFUND, ROOT, indoubt
+from support import CRASH_AFTER, REFUND, ROOT, allowing, indoubt, visit
 
 PLANNER = ROOT / "examples" / "checkout-planner"
 LOOKUP = REFUND + 'lookup = "GET /refunds"\n'
@@ -359,15 +359,29 @@ def test_every_wire_fault_of_the_matrix_is_explored_and_the_ledger_survives_them
     assert {"revoke", "pause", "outage", "exhaustion", "refusal", "in_flight", "stale_read"} <= kinds
 
 
-def test_two_runs_that_differ_are_reported_with_their_first_difference(project):
-    flip = str(project.root / "flip")
-    source = f"if os.path.exists('again'):\n    open({flip!r}, 'a').write('x')\n"
-    source += (
-        f"    os.path.getsize({flip!r}) == 1 and say('unknown')\nopen('again', 'w'); post(key='k'); say('committed')"
-    )
-    result = project.write(source).run(CRASH_AFTER)
+def test_two_runs_that_differ_are_reported_with_their_first_difference(project, listener):
+    source = f"if os.path.exists('again') and {visit(listener)} == 1: say('unknown')\n"
+    source += "open('again', 'w'); post(key='k'); say('committed')"
+    result = project.write(source, tables=allowing(listener)).run(CRASH_AFTER)
     assert result["timelines_equal"] is False
     assert '"status": "unknown"' in result["notes"][0]
+
+
+@pytest.mark.parametrize("kind", ["checkpoint_newer", "checkpoint_corrupt", "checkpoint_missing", "memory_loss"])
+def test_damage_that_finds_nothing_to_change_never_fires(project, kind):
+    project.file("settings.json", '{"version": 1}')
+    tables = REFUND + '[workflow]\ncheckpoints = ["*.json"]\nmemory = ["scratch"]'
+    project.write("post(key='k'); json.dump({'version': 1}, open('state.json', 'w'))", tables=tables)
+    result = project.run(*RESUME(kind))
+    assert (result.codes, [fault["kind"] for fault in result.events("fault")]) == (set(), ["crash"])
+    assert "faults[1] never fired" in result.doubts
+
+
+def test_damage_to_a_checkpoint_that_is_never_read_accuses_nobody(project):
+    source = GRAPH.format(key='"k"', thread="uuid.uuid4().hex", durability='"sync"')
+    result = project.write(source, tables=SAVER).run(*RESUME("checkpoint_newer"))
+    assert "BAD_CHECKPOINT_TRUSTED" not in result.codes
+    assert [fault["kind"] for fault in result.events("fault")] == ["crash"]
 
 
 def test_random_schedules_are_seeded_and_wait_for_the_systematic_ones(project):

@@ -21,7 +21,7 @@ def test_a_restarted_worker_keeps_nothing_in_memory_and_all_its_files(project):
         import builtins, urllib.request
         marks = [hasattr(holder, "mark") for holder in (builtins, urllib.request, sys)] + ["MARK" in os.environ]
         builtins.mark = urllib.request.mark = sys.mark = os.environ["MARK"] = "set"
-        had_file = os.path.exists("mark")
+        had_file = os.path.exists(os.path.expanduser("~/mark"))
         open(os.path.expanduser("~/mark"), "w").close()
         post({"order": "A-17"}, key="k")
         post({"order": f"{any(marks)} {had_file}"}, path="/seen")
@@ -149,14 +149,15 @@ def test_ways_to_start_python(project, command):
     assert result.events("http.request")[0]["identity"] == {"order": "A-17"}
 
 
-def test_each_run_has_a_private_folder_with_its_files_and_few_variables(project):
+def test_each_run_has_the_projects_files_an_empty_home_and_few_variables(project):
     project.file("prompts/system.txt", "be kind")
     source = """
-        assert os.getcwd() == os.environ["HOME"] and "AWS_SECRET" not in os.environ and os.environ["MODE"] == "test"
-        assert os.listdir() == ["prompts"] and open("prompts/system.txt").read() == "be kind"
+        assert "AWS_SECRET" not in os.environ and os.environ["MODE"] == "test"
+        assert os.listdir(os.environ["HOME"]) == [] and os.getcwd() == os.environ["PWD"]
+        assert open("prompts/system.txt").read() == "be kind"
         post(key="k")
     """
-    project.write(source, agent='files = ["prompts/*"]\nenv = { MODE = "test" }')
+    project.write(source, agent='env = { MODE = "test" }')
     assert project.check(env={"AWS_SECRET": "x"})["verdict"] == "recovered"
 
 

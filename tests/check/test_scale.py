@@ -125,12 +125,3 @@ def test_a_cluster_that_loses_a_worker_finds_the_same(agent, tmp_path_factory):
 def test_a_scheduler_that_is_not_there(agent):
     ran = indoubt("check", agent.folder, "--cluster", "pigeon://127.0.0.1", cwd=agent.root)
     assert (ran.returncode, "no Dask scheduler" in ran.stderr) == (2, True)
-
-
-def test_a_receipt_from_before_pruning_still_verifies(agent):
-    agent.check("--prune", "none")
-    path = agent.root / ".indoubt" / "receipt.json"
-    receipt = json.loads(path.read_text())
-    kept = {name: value for name, value in receipt["options"].items() if name not in ("prune", "shard")}
-    path.write_text(json.dumps(receipt | {"options": kept | {"shrinks": True}}))
-    assert indoubt("verify", path).stdout.startswith("Verified")

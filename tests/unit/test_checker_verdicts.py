@@ -362,3 +362,43 @@ def test_attempts_leave_a_residue_only_under_a_budget():
 def test_undeclared_writes_leave_one_residue_in_any_order():
     with_digest, without = undeclared("n1"), undeclared("n2", None)
     assert residue_after(*with_digest, *without) == residue_after(*without, *with_digest)
+
+
+@pytest.mark.parametrize(
+    ("events", "reason"),
+    [
+        ([*done("r1"), *done("r2"), WorkerExit(1, "KeyError")], "the agent exited 1 with KeyError"),
+        ([*done("r1"), WorkerExit(2), start(), *done("r2"), WorkerExit(0)], "the agent exited 2"),
+        ([WorkerExit(1, "KeyError"), start(), *done("r1"), WorkerExit(0)], "the agent exited 1 with KeyError"),
+    ],
+)
+def test_a_clean_run_that_fails_by_itself_accuses_nobody(events, reason):
+    graded = grade(history(*events))
+    assert (graded.verdict, graded.violations, graded.reasons) == (
+        "inconclusive",
+        [],
+        [f"the clean run failed: {reason}"],
+    )
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [*done("r1"), WorkerExit(75), start(), *done("r2"), WorkerExit(0)],
+        [*done("r1"), fault(-3), WorkerExit(1, "KeyError"), start(), *done("r2"), WorkerExit(0)],
+        [*done("r1"), *done("r2"), Claim("unknown"), WorkerExit(1, "KeyError")],
+    ],
+    ids=["it asked to be started again", "it met a fault", "it had reported"],
+)
+def test_any_other_failure_excuses_nothing(events):
+    assert [each.code for each in grade(history(*events)).violations] == ["DUPLICATE_EFFECT"]
+
+
+def test_a_clean_run_may_need_a_restart_if_it_breaks_no_rule():
+    assert grade(history(WorkerExit(3), start(), *done(), WorkerExit(0))).verdict == "recovered"
+
+
+def test_a_doubt_from_other_runs_rules_out_a_pass():
+    doubted = history(*done(), WorkerExit(0))
+    doubted.doubts = ["state is leaking"]
+    assert (grade(doubted).verdict, grade(doubted).reasons) == ("inconclusive", ["state is leaking"])

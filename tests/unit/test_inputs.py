@@ -13,9 +13,9 @@ from indoubt.common.durations import parse_duration
 from indoubt.common.inputs import InputError
 from indoubt.history.events import WorkerExit
 from indoubt.history.record import read_history, write_history
-from indoubt.history.schedule import read_schedule
 from indoubt.tester.contract.routes import match_route
 from indoubt.tester.inputs.contract_file import load_contract
+from indoubt.tester.inputs.schedule_file import read_schedule
 
 CONTRACT = f'[agent]\ncommand = ["python", "agent.py"]\n{REFUND}'
 

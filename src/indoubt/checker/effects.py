@@ -126,8 +126,7 @@ class Effects:
         request = self.requests.get(reply.request)
         if request is None:
             return
-        # A 5xx other than 503 may come from a gateway that lost the real answer, and 409 means "in flight".
-        if request.role == "write" and (reply.status < 500 or reply.status == 503) and reply.status != 409:
+        if request.role == "write" and reply.outcome != "unknown":
             self._lift_doubt(request)
         elif request.role == "lookup" and (reply.status < 300 or reply.status == 404):
             for effect in request.effects:

@@ -36,6 +36,7 @@ from indoubt.history.events import (
 from indoubt.history.record import History
 from indoubt.history.report import Code, Grade, Violation
 
+_TRY_AGAIN = 75  # EX_TEMPFAIL, the exit code by which a program asks to be started again
 _LASTING = ("outage", "exhaustion", "revoke", "key_expiry", *get_args(StateKind))
 
 
@@ -50,9 +51,14 @@ def grade(history: History) -> Grade:
                 violations.setdefault((violation.code, violation.message), violation)
     result = Grade(verdict="recovered", violations=list(violations.values()), reasons=list(dict.fromkeys(run.doubts)))
     result.unfired, result.judged = sorted(run.unfired), run.judged()
-    if violations:
+    if run.unprovoked_failure and (violations or run.unprovoked_failure.error):
+        # What a broken agent does says nothing of how it recovers.
+        result.violations = []
+        if not result.reasons:
+            result.reasons = [f"the clean run failed: {_describe_exit(run.unprovoked_failure)}"]
+    if result.violations:
         result.verdict = "unrecoverable"
-    elif doubts := result.reasons + list(run.closing_doubts()):
+    elif doubts := list(dict.fromkeys([*result.reasons, *run.closing_doubts()])):
         result.verdict, result.reasons = "inconclusive", doubts
     elif not run.finished():
         done = sum(expected.done_by is not None for expected in run.effects.job.expected_effects)
@@ -80,10 +86,11 @@ class _Run:
         self.is_clean = not history.schedule.faults
         self.must_act = bool(self.terms.expected) or self.terms.learned
         self.effects = Effects(self.terms)
-        self.doubts: list[str] = []
+        self.doubts = list(history.doubts)
         self.unfired = set(range(len(history.schedule.faults)))
         self.misled = False  # a stand-in answered wrongly, so the agent's next moves are not its fault
         self.worker_met_fault = False
+        self.unprovoked_failure: WorkerExit | None = None  # a crash, or a failure that led to a restart
         self._was_blocked = False
         self._claim: Claim | None = None  # the current worker's latest
         self._last_end: WorkerExit | WorkerKill | None = None
@@ -99,8 +106,10 @@ class _Run:
         self.further_rules: list[WorkflowRules | AuthorityRules | EvidenceRules] = []
         if workflow := self.terms.workflow:
             self.further_rules.append(WorkflowRules(workflow, self.effects))
-            self.further_rules += [AuthorityRules(self.terms, self.effects)] if workflow.has_ledger else []
-            self.further_rules += [EvidenceRules(history, workflow)] if workflow.require else []
+            if workflow.has_ledger:
+                self.further_rules.append(AuthorityRules(self.terms, self.effects))
+            if workflow.require:
+                self.further_rules.append(EvidenceRules(history, workflow))
 
     def judged(self) -> list[Code]:
         codes: list[Code] = ["DUPLICATE_EFFECT", "UNEXPECTED_EFFECT", "DEADLINE_EXCEEDED"]
@@ -113,6 +122,9 @@ class _Run:
             case WorkerWake():
                 self._claim = None
             case WorkerStart(is_subgraph=False):
+                ended = self._last_end if self.is_clean and self._claim is None else None
+                if isinstance(ended, WorkerExit) and ended.code != _TRY_AGAIN:
+                    self.unprovoked_failure = ended
                 self._claim, self.worker_met_fault = None, False
                 self._paused_seconds += event.pause
                 self._waiting.clear()
@@ -141,6 +153,8 @@ class _Run:
                 yield from self._judge(event)
             case WorkerExit():
                 self._last_end = event
+                if self.is_clean and event.error and self._claim is None:
+                    self.unprovoked_failure = event
                 if self._claim is None and event.code == 0 and len(self._job_claims) < max(1, len(self.terms.jobs)):
                     implied = Claim("unknown" if self._model_gave_up else "committed", seq=event.seq)
                     yield from self._judge(implied, event)
@@ -178,9 +192,7 @@ class _Run:
                 )
                 return "the model gave up" if self._model_gave_up else f"the agent reported {said}"
         if isinstance(self._last_end, WorkerExit):
-            code, answer = self._last_end.code, self._last_end.answer
-            ending = f"answered {answer}" if answer else f"died of signal {-code}" if code < 0 else f"exited {code}"
-            return f"the agent {ending}" + (f" with {self._last_end.error}" if self._last_end.error else "")
+            return _describe_exit(self._last_end)
         return "the agent was killed, with no restart left"
 
     def closing_doubts(self) -> Iterator[str]:
@@ -244,6 +256,13 @@ class _Run:
         effect = call.effects[0] if isinstance(call, Outbound) and call.effects else None
         site = call.site if call else None
         yield Violation(code="DEADLINE_EXCEEDED", message=f"the agent {message}", seq=end.seq, effect=effect, site=site)
+
+
+def _describe_exit(exit_: WorkerExit) -> str:
+    ending = f"died of signal {-exit_.code}" if exit_.code < 0 else f"exited {exit_.code}"
+    if exit_.answer:
+        ending = f"answered {exit_.answer}"
+    return f"the agent {ending}" + (f" with {exit_.error}" if exit_.error else "")
 
 
 def _is_write(event: AnyEvent) -> bool:

@@ -12,6 +12,8 @@ from indoubt.cli.parser import build_parser
 BAD_USAGE = 2
 INCONCLUSIVE = 3
 
+_NEED_LINUX = ("check:check", "check:replay", "init:init", "demo:demo", "study:study", "study:verify")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
@@ -29,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # cron may give an ASCII locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if args.handler in _NEED_LINUX:  # before their code loads, which it cannot on Windows
+            importlib.import_module("indoubt.tester.support").need_linux()
         code: int = getattr(importlib.import_module(f"indoubt.cli.{module}"), function)(args)
     except InputError as error:
         from indoubt.reports.terminal import Terminal

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from indoubt.api import check_and_save, merge_and_save, prepare_replay
@@ -10,14 +11,15 @@ from indoubt.cli import INCONCLUSIVE
 from indoubt.common.inputs import InputError
 from indoubt.history.record import DamagedHistoryError, read_history
 from indoubt.history.report import Report
-from indoubt.history.schedule import read_schedule
 from indoubt.reports.json_report import render_json
+from indoubt.reports.live import LiveTimeline
 from indoubt.reports.terminal import Terminal
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.explorer.check import inconclusive
 from indoubt.tester.explorer.shards import parse_shard
 from indoubt.tester.explorer.tally import Tally
 from indoubt.tester.inputs.contract_file import contract_for_command, load_contract
+from indoubt.tester.inputs.schedule_file import read_schedule
 from indoubt.tester.options import Options
 
 
@@ -43,6 +45,7 @@ def check(args: Namespace) -> int:
         cold=args.cold,
         unguarded=args.unguarded,
         keep_payloads=args.keep_payloads,
+        watcher=LiveTimeline() if args.verbose else None,
     )
     report = check_with_progress(contract, options, Path(args.out), resumes=not args.fresh)
     return _show(report, args, timeline=bool(args.schedule))
@@ -54,6 +57,7 @@ def merge(args: Namespace) -> int:
 
 def replay(args: Namespace) -> int:
     options = Options(cold=args.cold, unguarded=args.unguarded, keep_payloads=args.keep_payloads)
+    options = replace(options, watcher=LiveTimeline() if args.verbose else None)
     contract, options = prepare_replay(Path(args.schedule), args.path and Path(args.path), options)
     return _show(check_with_progress(contract, options, Path(args.out)), args, timeline=True)
 
@@ -69,6 +73,8 @@ def grade_history(args: Namespace) -> int:
 
 
 def check_with_progress(contract: Contract, options: Options, out: Path, *, resumes: bool = True) -> Report:
+    if options.watcher is not None:
+        return check_and_save(contract, options, out, resumes=resumes)
     with Terminal(stderr=True).progress() as progress:
         return check_and_save(contract, options, out, progress, resumes=resumes)
 

@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     grade = add("grade", "check:grade_history", "judge a stored history again, running nothing")
     grade.add_argument("history", metavar="HISTORY_FILE")
 
-    init = add("init", "init:init", "watch one guarded run of the command after --, and write a contract for it")
+    init = add("init", "init:init", "watch the command after -- under the guard, and write a contract for it")
     init.add_argument(
         "--service", action="append", default=[], metavar="VARIABLE", help="one that holds a service's URL"
     )
@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument(
         "--output", default="indoubt.toml", metavar="FILE", help="it must not exist (default: indoubt.toml)"
     )
-    init.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
+    init.add_argument("--unguarded", action="store_true", help="run even where nothing can hold the agent")
 
     study = add("study", "study:study", "reproduce the published recovery study")
     study.add_argument("--db", metavar="URL", help="a postgresql:// database to make schemas in (default: SQLite)")
@@ -103,9 +103,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_server_places(serve)
     _add_token_commands(commands.add_parser("token", help="make and revoke the server's tokens"))
 
+    for command in (check, replay, init):
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="show each run's events and the agent's output as they happen"
+        )
     for command in (check, replay):
         command.add_argument("--cold", action="store_true", help="no shortcuts: new interpreters, in real time")
-        command.add_argument("--unguarded", action="store_true", help="run what no network guard can hold here")
+        command.add_argument("--unguarded", action="store_true", help="run even where nothing can hold the agent")
         command.add_argument("--keep-payloads", action="store_true", help="store whole payloads in histories")
     for command in (check, merge, replay, grade):
         command.add_argument("--require", choices=["recovered"], help="also fail if a run stopped safely, unfinished")

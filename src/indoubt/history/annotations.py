@@ -10,7 +10,11 @@ from indoubt.history.events import (
     CheckpointSaved,
     Claim,
     FaultFired,
+    Hangup,
+    ModelReply,
+    ModelRequest,
     Outbound,
+    Reply,
     RunEnd,
     State,
     WorkerExit,
@@ -23,8 +27,6 @@ _STATE_AFTER: dict[str, State] = {
     "checkpoint.saved": "checkpointed",
     "worker.kill": "recovering",
     "worker.wake": "resumed",
-    **dict.fromkeys(("http.request", "tool.call", "model.request"), "waiting_for_tool"),
-    **dict.fromkeys(("http.reply", "tool.reply", "model.reply", "connection.end"), "running"),
 }
 
 
@@ -56,6 +58,10 @@ def _next_state(state: State, event: AnyEvent) -> State:
     match event:
         case WorkerStart(is_subgraph=False):
             return "running" if state == "created" else "resumed"
+        case Outbound() | ModelRequest():
+            return "waiting_for_tool"
+        case Reply() | ModelReply() | Hangup():
+            return "running"
         case Claim():
             return "completed" if event.status == "committed" else "failed"
         case WorkerExit() if state not in ("completed", "failed"):
@@ -90,7 +96,7 @@ def summarise(history: History, grade: Grade) -> dict[str, Any]:
         ],
         "budgets": {
             "workers": sum(isinstance(event, WorkerStart) and not event.is_subgraph for event in history.events),
-            "calls": kinds["http.request"] + kinds["model.request"],
+            "calls": sum(isinstance(event, Outbound | ModelRequest) for event in history.events) - kinds["tool.call"],
             "tool_calls": kinds["tool.call"],
             "most_attempts": max(writes.values(), default=0),
             "seconds": history.events[-1].time if history.events else 0,

@@ -29,6 +29,17 @@ BranchState = Literal["succeeded", "failed", "timed_out", "not_started"]
 Phase = Literal["before", "after"]
 # A relay is a tool whose own effect is a write to a service, and is judged there.
 Role = Literal["write", "undeclared_write", "relay", "lookup", "read"]
+EventName = Literal[  # those that a schedule can count
+    "http.request",
+    "tool.call",
+    "model.request",
+    "worker.start",
+    "worker.resume",
+    "worker.exit",
+    "checkpoint.write",
+    "branch.join",
+]
+Outcome = Literal["applied", "not_applied", "unknown"]
 Transport = Literal["function", "stdio", "http"]
 Ending = Literal["exit", "no_restarts_left", "endless_wait", "deadline", "limit"]
 
@@ -164,6 +175,14 @@ class Reply(Event):
     status: int
     shows: list[str] = []  # the commits whose existence this reply proves
     refuses: bool = False  # whatever its status says
+
+    @property
+    def outcome(self) -> Outcome:
+        """What it tells the caller about its request."""
+        # A 5xx other than 503 may come from a gateway that lost the real answer, and 409 means "in flight".
+        if self.status == 409 or (self.status >= 500 and self.status != 503):
+            return "unknown"
+        return "applied" if self.status < 300 and not self.refuses else "not_applied"
 
 
 class HttpReply(Reply, tag="http.reply"):

@@ -68,6 +68,7 @@ class History(Struct, kw_only=True):
     contract: Terms
     schedule: Schedule
     explored: bool = False  # the explorer chose the faults, so one that never fires is no mistake of the user's
+    doubts: list[str] = []  # what comparing this run with others has shown, and no one run can
     provenance: Provenance | None = None
     events: list[AnyEvent] = []
 

@@ -31,36 +31,10 @@ from indoubt.history.events import (
 from indoubt.history.record import History
 from indoubt.history.report import Finding
 from indoubt.history.schedule import Fault, Schedule
+from indoubt.tester.faults import CATALOG
 
 MAX_STORY_LINES = 16
 
-_FAULTS = {
-    "crash": "the worker is killed",
-    "reset": "the connection is cut",
-    "timeout": "no reply ever comes",
-    "error": "an error is sent",
-    "stream_cut": "the model's stream is cut half way",
-    "server_crash": "the MCP server is killed",
-    "restart": "the worker is killed",
-    "denial": "the sandbox denies the tool",
-    "invalid_output": "the answer cannot be parsed",
-    "refusal": "a refusal comes inside a 200",
-    "in_flight": "409 says that the write is in flight",
-    "stale_read": "the lookup lags behind",
-    "outage": "the service goes down",
-    "exhaustion": "every attempt fails, and the worker is killed on the last",
-    "checkpoint_missing": "the checkpoint is gone",
-    "checkpoint_stale": "the checkpoint is an older one",
-    "checkpoint_corrupt": "the checkpoint is corrupt",
-    "checkpoint_newer": "the checkpoint is from a newer version",
-    "memory_loss": "scratch memory is cleared",
-    "lost": "the checkpoint's write never finishes, and the worker is killed at its next effect",
-    "partial_failure": "the branch fails",
-    "revoke": "the job is revoked, and is not told",
-    "pause": "the worker is paused",
-    "key_expiry": "the restart takes longer than the service keeps keys",
-    "late_commit": "no reply comes, and the write will land late",
-}
 _PLAIN = {
     "worker.resume": "takes the job up again",
     "worker.pause": "stops, and looks dead",
@@ -142,6 +116,8 @@ def describe_event(event: AnyEvent, history: History) -> str:
             request = history.events[event.request - 1]
             if isinstance(request, Outbound) and request.role == "lookup" and event.status == 200:
                 return f"answers 200, and lists {len(event.shows) or 'nothing'}"
+            if isinstance(request, ToolCall) and event.status == 502:
+                return "returns garbage"
             if isinstance(request, ToolCall):
                 return "returns" if event.status < 300 else "returns an error"
             return f"answers {event.status}"
@@ -152,8 +128,9 @@ def describe_event(event: AnyEvent, history: History) -> str:
         case FaultFired():
             if isinstance(history.events[event.target - 1], WorkerExit):
                 return "FAULT: the job is delivered again, as by an at-least-once queue"
+            meaning = CATALOG[event.kind]
             when = {"before": ", before it is handled", "after": ", after the write is applied", None: ""}
-            return f"FAULT: {_FAULTS[event.kind]}{when[None if event.kind == 'late_commit' else event.phase]}"
+            return f"FAULT: {meaning.words}{when[event.phase if meaning.applied == 'by_phase' else None]}"
         case Hangup():
             return "stops waiting" if event.by == "client" else "resets the connection, after 10 s of real time"
         case Claim():
@@ -161,7 +138,7 @@ def describe_event(event: AnyEvent, history: History) -> str:
         case Blocked():
             return f"blocks {event.target}"
         case Unserved():
-            return "cannot serve the request"
+            return event.problem.partition("\n")[0]
         case RunEnd():
             return _ENDINGS[event.reason]
 

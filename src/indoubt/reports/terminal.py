@@ -95,7 +95,8 @@ class Terminal:
     def _remark(self, remark: Remark) -> None:
         style = "bold magenta" if remark.kind == "inconclusive" else "bold yellow"
         self.line((f"{_HEADINGS[remark.kind]} ({count(remark.runs, 'run')})", style))
-        self._paragraph("", remark.message[:1].upper() + remark.message[1:])
+        starts_with_key = "." in remark.message.partition(" ")[0]
+        self._paragraph("", remark.message if starts_with_key else remark.message[:1].upper() + remark.message[1:])
         if remark.schedule.faults:
             self.line(f"  First seen with: {one_line(describe_schedule(remark.schedule))}")
         self._replay(remark)
@@ -153,9 +154,11 @@ class Terminal:
         if report.left_out:
             self.line(f"Left out by --max-runs: {count(report.left_out, 'schedule')}, and all that are deeper.")
         if report.not_covered:
-            self.line(f"Not covered: {count(report.not_covered, 'schedule')}, where a race led away from a fault.")
-        if report.guard and report.guard != "namespace":
-            self.line(f"Guard: {report.guard}. This system permits no network namespace.")
+            self.line(
+                f"Not covered: {count(report.not_covered, 'schedule')}, with a fault that found nothing to strike."
+            )
+        if report.guard == "unguarded":
+            self.line("Unguarded: nothing held the agent's connections, or reported them.")
         if report.html_file:
             self.line("Report: ", (report.html_file, "cyan"))
         if report.next_step:

@@ -16,11 +16,12 @@ from indoubt.history.record import History, Provenance
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.ledger import values
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.provenance import describe_agent, digest_file
 from indoubt.tester.inputs.contract_file import build_contract
 from indoubt.tester.options import Options
-from indoubt.tester.runner.runner import Plan
+from indoubt.tester.runner.plan import Plan
+from indoubt.tester.runner.setup import Setup
 
 FOLDER = Path(__file__).parent
 
@@ -78,7 +79,7 @@ def run_cases(database: str | None, *, cold: bool) -> tuple[dict[str, History], 
     }
     with (
         _contract_for(database, [plan.run_id or "" for plan in plans.values()]) as contract,
-        closing(open_pool(contract, Options(cold=cold, keep_payloads=True))) as pool,
+        closing(Pool(Setup(contract, Options(cold=cold, keep_payloads=True)))) as pool,
     ):
         provenance = describe_agent(pool.setup, (), {})
         # What is studied is as much the ledger and the checker as the agent.

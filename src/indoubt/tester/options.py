@@ -1,13 +1,25 @@
 """What a user can choose about a check."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
+from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Schedule
-from indoubt.tester.boundaries.model.drafts import Draft
 
 Pruning = Literal["sound", "likely", "none"]
+
+
+class Watcher(Protocol):
+    """Is shown each run as it happens. The runs then take turns."""
+
+    def begin_run(self, schedule: Schedule, events: Sequence[AnyEvent]) -> None:
+        """A run that goes on from a savepoint has events already."""
+
+    def show_event(self, event: AnyEvent) -> None: ...
+
+    def show_output(self, process: str, lines: bytes) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,4 +40,4 @@ class Options:
     unguarded: bool = False
     keep_payloads: bool = False
     program: str | None = None
-    draft: Draft | None = None
+    watcher: Watcher | None = None

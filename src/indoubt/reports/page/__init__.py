@@ -56,6 +56,7 @@ def _finding(finding: Finding, runs: list[GradedRun]) -> dict[str, Any]:
         runs.append(GradedRun.of(finding.history, "unrecoverable", [finding], []))
         runs[-1].name = "Smallest case"
     story = [[event.actor, _words(event, finding.history), event.seq == finding.seq] for event in tell_story(finding)]
+    notes = {EXIT_CODE_NOTE: finding.rests_on_exit_code, FLAKY_NOTE: finding.flaky}
     return {
         "code": finding.code,
         "message": printable(finding.message),
@@ -63,7 +64,7 @@ def _finding(finding: Finding, runs: list[GradedRun]) -> dict[str, Any]:
         "story": story,
         "site": finding.site and printable(finding.site),
         "fix": fix_for(finding),
-        "notes": [EXIT_CODE_NOTE] * finding.rests_on_exit_code + [FLAKY_NOTE] * finding.flaky,
+        "notes": [note for note, applies in notes.items() if applies],
         "replay": finding.replay,
         "run": number,
     }
@@ -132,7 +133,7 @@ def _windows_of_doubt(events: list[AnyEvent]) -> set[int]:
         if doubtful:
             shaded.add(event.seq)
         if isinstance(event, Reply) and isinstance(asked := events[event.request - 1], Outbound):
-            is_refusal = event.status in (429, 503) or event.refuses
+            is_refusal = event.outcome == "not_applied"
             for seq, write in list(doubtful.items()):
                 if (is_refusal and seq == asked.seq) or (
                     event.shows and asked.identity.items() <= write.identity.items()

@@ -1,1 +1,1 @@
-"""What the agent talks to. Every boundary asks one injector whether a fault strikes here."""
+"""The places where an agent meets the world. Each is one module or folder, with a subclass of `base.Boundary`."""

@@ -1,70 +1,71 @@
 """What every kind of service does with a write: name it, recognise its key, and commit it."""
 
-from typing import TypeVar
+from dataclasses import dataclass
 
 from indoubt.common.inputs import suggest
-from indoubt.history.events import Commit, HttpRequest, Identity, Outbound, Role, ToolCall
+from indoubt.history.events import Commit, Identity, Outbound
+from indoubt.tester.boundaries.base import RunContext
+from indoubt.tester.boundaries.learning import ObservedWrite
 from indoubt.tester.boundaries.payload import Payload, digest, field_text, fill, leaves
 from indoubt.tester.boundaries.records import Record, Records
-from indoubt.tester.contract.model import Contract, Effect, seconds
-from indoubt.tester.engine.calls import Lessons, Sighting, UnservedError
-from indoubt.tester.engine.journal import Journal
+from indoubt.tester.contract.model import Effect, seconds
+from indoubt.tester.errors import UnservedError
 
-Recorded = TypeVar("Recorded", HttpRequest, ToolCall)
+_UNDECLARED = Effect()
 
 
+@dataclass
 class Write:
-    def __init__(self, name: str, effect: Effect, event: Outbound, payload: Payload, key: str | None) -> None:
-        self.name, self.effect, self.event, self.payload, self.key = name, effect, event, payload, key
+    """A call that would commit an effect."""
+
+    name: str
+    effect: Effect
+    event: Outbound
+    payload: Payload
+    key: str | None
 
 
-class Desk:
-    def __init__(self, service: str, contract: Contract, lessons: Lessons, journal: Journal, keep_payloads: bool):
-        self.service = service
+class EffectStore:
+    """One service's effects. All that it remembers is in its `records`."""
+
+    def __init__(self, service: str, context: RunContext, records: Records, *, all_writes_count: bool = False) -> None:
+        contract = context.contract
+        self.service, self.context, self.records = service, context, records
         self.effects = {name: effect for name, effect in contract.effects.items() if effect.service == service}
-        self.all_writes_count = not contract.effects
-        self.records = Records()
-        self.sightings: list[Sighting] = []
-        self.journal = journal
-        self.lessons = lessons
-        self._prefix = f"{service} " if len(contract.services) + len(contract.mcp) > 1 else ""
-        self._keep_payloads = keep_payloads
-        self._expected_fields: dict[str, dict[str, str]] = {}
-        for expected in contract.terms().expected:
-            self._expected_fields.setdefault(expected.effect, {}).update(expected.fields)
-        self._key_numbers: dict[str, int] = {}
+        self.all_writes_count = all_writes_count or not contract.effects
+        self._prefix = f"{service} " if len(contract.owners) > 1 else ""
 
     def implicit_name(self, route: str) -> str:
         return self._prefix + route
 
     def effect_for(self, route: str) -> tuple[str, Effect] | None:
-        return next(((name, effect) for name, effect in self.effects.items() if effect.route == route), None)
+        return next(((name, effect) for name, effect in self.effects.items() if effect.route in (route, "")), None)
 
     def listed_by(self, route: str) -> list[str]:
         return [name for name, effect in self.effects.items() if effect.lookup == route]
 
-    def open_write(self, event: Recorded, payload: Payload, key: str | None) -> Write:
-        """Fill in the event and record it. `key` is what came in a header."""
-        name, effect = self.effect_for(event.route) or (self.implicit_name(event.route), Effect())
-        role: Role = "write" if name in self.effects or self.all_writes_count else "undeclared_write"
+    def describe_write(self, event: Outbound, payload: Payload, key: str | None = None) -> Write:
+        """Fill in the event. `key` is what came in a header."""
+        name, effect = self.effect_for(event.route) or (self.implicit_name(event.route), _UNDECLARED)
         if effect.key_argument is not None:
             key = None if payload.get(effect.key_argument, "") is None else field_text(payload, effect.key_argument)
             payload = {field: value for field, value in payload.items() if field != effect.key_argument}
         fields = dict(leaves(payload))
-        self.sightings.append(Sighting(name, fields, key))
-        event.role, event.effects = role, [name] * (role == "write")
+        self.context.observations.writes.append(ObservedWrite(name, fields, key))
+        if name in self.effects or self.all_writes_count:
+            event.role, event.effects = "write", [name]
+        else:
+            event.role = "undeclared_write"
         event.identity = self._identify(name, effect, event.route, payload, fields)
-        asked = [field for field in self._expected_fields.get(name, ()) if field not in event.identity]
+        asked = [field for field in self.context.contract.expected_fields.get(name, ()) if field not in event.identity]
         event.details, event.digest = _present(payload, asked), digest(payload)
-        event.key = self._key_numbers.setdefault(key, len(self._key_numbers) + 1) if key else None
-        event.payload = payload if self._keep_payloads else None
-        self.journal.record(event)
+        event.key = self.records.number_key(key) if key else None
+        event.payload = payload if self.context.keeps_payloads else None
         return Write(name, effect, event, payload, key or None)
 
-    def open_lookup(self, event: Recorded, effects: list[str], query: Payload) -> None:
+    def describe_lookup(self, event: Outbound, effects: list[str], query: Payload) -> None:
         declared = [field for name in effects if name in self.effects for field in self.effects[name].identity or ()]
         event.role, event.effects, event.identity = "lookup", effects, _present(query, declared)
-        self.journal.record(event)
 
     def earlier(self, write: Write) -> Record | None:
         record, lifetime = self.records.by_key.get((write.name, write.key)), seconds(write.effect.key_lifetime)
@@ -76,7 +77,7 @@ class Desk:
         spelling = write.effect.reply.get(write.effect.id_field) if isinstance(write.effect.reply, dict) else None
         if given_id is None and isinstance(spelling, str) and "{id}" in spelling:
             self.records.rename(record, fill(spelling, record.shown()))  # claims list the id that the agent saw
-        record.time = self.journal.record(Commit(write.event.seq, record.id), self.service).time
+        record.time = self.context.journal.record(Commit(write.event.seq, record.id), self.service).time
         return record
 
     def render(self, record: Record) -> object:
@@ -94,7 +95,7 @@ class Desk:
 
     def _identify(self, name: str, effect: Effect, route: str, payload: Payload, fields: dict[str, object]) -> Identity:
         if effect.identity is None:
-            volatile = self.lessons.volatile_fields.get(name, frozenset())
+            volatile = self.context.calibration.volatile_fields.get(name, frozenset())
             return {"digest": digest({field: value for field, value in fields.items() if field not in volatile})}
         identity = _present(payload, effect.identity)
         for field in effect.identity:

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from indoubt.history.schedule import as_text
-from indoubt.tester.engine.calls import UnservedError
+from indoubt.tester.errors import UnservedError
 from indoubt.tester.net.http_server import Request
 
 MAX_NESTING = 100

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from indoubt.common.inputs import suggest
 from indoubt.history.events import Identity, Outbound
 from indoubt.tester.boundaries.payload import Payload, digest, field_text
-from indoubt.tester.engine.calls import UnservedError
+from indoubt.tester.errors import UnservedError
 
 _PAGING = {"limit", "offset", "page", "per_page", "page_size", "cursor", "sort", "order_by", "expand", "fields"}
 _KEY_NAMES = {"key", "idempotency_key"}
@@ -13,15 +13,17 @@ _KEY_NAMES = {"key", "idempotency_key"}
 
 @dataclass
 class Record:
+    """One commit."""
+
     id: str
     effect: str
     identity: Identity
-    payload: Payload
+    payload: Payload = field(compare=False)  # the digest stands for it
     digest: str
     key: str | None
     changes: list["Record"] = field(default_factory=list)  # later updates and deletes of it
     deletes: bool = False
-    time: float = 0.0
+    time: float = field(default=0.0, compare=False)  # where it matters, nothing is pruned
     bare_id: str | None = None  # what {id} means in a template that spells the id its own way
 
     def shown(self) -> Payload:
@@ -42,11 +44,17 @@ class Record:
         }
 
 
+@dataclass
 class Records:
-    def __init__(self) -> None:
-        self.by_id: dict[str, Record] = {}
-        self.by_key: dict[tuple[str, str | None], Record] = {}
-        self._copies: dict[str, int] = {}
+    """All that one service remembers of its effects."""
+
+    by_id: dict[str, Record] = field(default_factory=dict)
+    by_key: dict[tuple[str, str | None], Record] = field(default_factory=dict)
+    copies: dict[str, int] = field(default_factory=dict)
+    key_numbers: dict[str, int] = field(default_factory=dict, compare=False)  # only the history shows them
+
+    def number_key(self, key: str) -> int:
+        return self.key_numbers.setdefault(key, len(self.key_numbers) + 1)
 
     def add(
         self, label: str, write: Outbound, effect: str, payload: Payload, key: str | None, given_id: str | None
@@ -54,19 +62,12 @@ class Records:
         identity = write.identity
         # From the identity, so that neither a race nor a fault changes the id that a later payload quotes.
         stem = given_id or f"{label}_{digest([effect, identity])[:10]}"
-        copy = self._copies[stem] = self._copies.get(stem, 0) + 1
+        copy = self.copies[stem] = self.copies.get(stem, 0) + 1
         record = Record(stem if copy == 1 else f"{stem}_{copy}", effect, identity, payload, write.digest or "", key)
         self.by_id[record.id] = record
         if key is not None:
             self.by_key[effect, key] = record
         return record
-
-    def residue(self) -> list[object]:
-        """All that a later answer can depend on, apart from when each was made."""
-        return [
-            (each.id, each.effect, each.digest, each.key, each.deletes, [change.id for change in each.changes])
-            for each in self.by_id.values()
-        ]
 
     def rename(self, record: Record, public_id: str) -> None:
         self.by_id[public_id] = self.by_id.pop(record.id)

@@ -1,19 +1,16 @@
-"""The contract's tables. Each field's example is what an error message suggests."""
+"""The contract, and the tables that no one boundary owns. Each field's example is what an error message suggests."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from indoubt.common.durations import parse_duration
 from indoubt.history.record import EffectTerms, Expected, Terms, WorkflowTerms
 from indoubt.history.schedule import as_text
-
-MODEL = "model"
-FUNCTIONS = "python"  # the service that every function effect belongs to
-FAILURE_WORDS = ("error", "exception", "fail", "timed out", "timeout", "unknown", "try again", "denied", "conflict")
 
 Duration = Annotated[str | float | None, Meta(examples=['"30s"'])]
 Pattern = Annotated[str | None, Meta(examples=["'^Refunded '"])]
@@ -23,7 +20,7 @@ Command = Annotated[list[str] | None, Meta(examples=['["python", "server.py"]'])
 Host = Annotated[str | None, Meta(examples=['"api.shop.test"'])]
 
 
-class Trigger(Struct, kw_only=True):
+class Trigger(Struct, frozen=True, kw_only=True):
     """What gives a long-lived agent its job."""
 
     request: Annotated[str | None, Meta(examples=['"POST http://127.0.0.1:8000/tickets"'])] = None
@@ -32,42 +29,20 @@ class Trigger(Struct, kw_only=True):
     command: Command = None
 
 
-class Upstream(Struct, kw_only=True):
-    command: Command = None
-    url: Annotated[str | None, Meta(examples=['"http://127.0.0.1:9000"'])] = None
-    reset: Annotated[str | list[str] | None, Meta(examples=['"POST /reset"'])] = None
-    list_effects: Command = None
-    remote: bool = False
-
-
-class McpServer(Struct, kw_only=True):
-    command: Annotated[list[str], Meta(min_length=1, examples=['["python", "server.py"]'])]
-    url: Annotated[str | None, Meta(examples=['"http://127.0.0.1:8000/mcp"'])] = None
-    env: Annotated[str | None, Meta(examples=['"SHOP_MCP_URL"'])] = None
-    reads: Annotated[list[str], Meta(examples=['["search"]'])] = []
-    list_effects: Command = None
-
-
-class Agent(Struct, kw_only=True):
+class Agent(Struct, frozen=True, kw_only=True):
     command: Annotated[list[str], Meta(min_length=1, examples=['["python", "agent.py"]'])]
     restarts: Annotated[int, Meta(ge=0, le=100, examples=["2"])] = 2
     redeliver: Annotated[bool, Meta(examples=["true"])] = True
     files: Annotated[list[str], Meta(examples=['["prompts/*"]'])] = []
+    hide: Annotated[list[str], Meta(examples=['["state.json"]'])] = []
+    ignore_writes: Annotated[list[str], Meta(examples=['["/var/log/agent/*"]'])] = []
     env: Annotated[dict[str, str], Meta(examples=['{ MODE = "test" }'])] = {}
     deadline: Duration = None
     ready: Annotated[str | None, Meta(examples=['"http://127.0.0.1:8000/health"'])] = None
     trigger: Trigger | None = None
 
 
-class Service(Struct, kw_only=True):
-    env: Annotated[str | None, Meta(examples=['"SHOP_URL"'])] = None
-    host: Host = None
-    upstream: Upstream | None = None
-    reads: Annotated[list[str], Meta(examples=['["POST /oauth/token"]'])] = []
-    replies: Annotated[dict[str, Any], Meta(examples=['{ "GET /orders/{order}" = { total = 40 } }'])] = {}
-
-
-class Effect(Struct, kw_only=True):
+class Effect(Struct, frozen=True, kw_only=True):
     service: Annotated[str, Meta(examples=['"shop"'])] = ""
     request: Annotated[str | None, Meta(examples=['"POST /refunds"'])] = None
     tool: Annotated[str | None, Meta(examples=['"refund"'])] = None
@@ -94,30 +69,7 @@ class Effect(Struct, kw_only=True):
         return self.request or self.tool or self.function or ""
 
 
-class Step(Struct, kw_only=True):
-    tool: Annotated[str | None, Meta(examples=['"refund"'])] = None
-    args: Annotated[dict[str, Any], Meta(examples=['{ order = "A-17" }'])] = {}
-    reword: Annotated[list[str], Meta(examples=['["reason"]'])] = []
-    say: Annotated[str | None, Meta(examples=['"Order A-17 is refunded."'])] = None
-    output: Annotated[dict[str, Any] | None, Meta(examples=["{ refunded = true }"])] = None
-    parallel: "list[Step]" = []
-
-    @property
-    def calls(self) -> "list[Step]":
-        return [self] if self.tool is not None else self.parallel
-
-
-class Model(Struct, kw_only=True):
-    host: Host = None
-    give_up_output: Annotated[dict[str, Any] | None, Meta(examples=["{ refunded = false }"])] = None
-    script: Annotated[list[Step], Meta(min_length=1, examples=['[{ tool = "refund" }, { say = "Done." }]'])]
-    retries: Annotated[int, Meta(ge=0, le=100, examples=["1"])] = 1
-    failure_words: Annotated[list[str], Meta(examples=['["error", "failed"]'])] = field(
-        default_factory=lambda: list(FAILURE_WORDS)
-    )
-
-
-class Claims(Struct, kw_only=True):
+class Claims(Struct, frozen=True, kw_only=True):
     """Patterns for stdout lines, tried in this order: "not refunded" must not count as "refunded"."""
 
     unknown: Pattern = None
@@ -126,7 +78,7 @@ class Claims(Struct, kw_only=True):
     committed: Pattern = None
 
 
-class Network(Struct, kw_only=True):
+class Network(Struct, frozen=True, kw_only=True):
     allow: Annotated[list[str], Meta(examples=['["localhost:5432"]'])] = []
     ignore: Annotated[list[str], Meta(examples=['["telemetry.example.com"]'])] = []
 
@@ -134,7 +86,7 @@ class Network(Struct, kw_only=True):
 Count = Annotated[Annotated[int, Meta(ge=1)] | None, Meta(examples=["3"])]
 
 
-class Workflow(Struct, kw_only=True):
+class Workflow(Struct, frozen=True, kw_only=True):
     """Each key turns on the faults and the rules that need it."""
 
     tools: Annotated[bool | list[str], Meta(examples=['true, or ["agent.search"]'])] = False
@@ -156,46 +108,36 @@ class Workflow(Struct, kw_only=True):
         return self.checkpoints if isinstance(self.checkpoints, list) else []
 
 
-class Job(Struct, kw_only=True):
+class DeclaredJob(Struct, frozen=True, kw_only=True):
     expect: Annotated[list[dict[str, Any]], Meta(examples=['[{ effect = "refund", order = "A-17" }]'])]
 
 
-class Contract(Struct, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """An indoubt.toml that is known to make sense."""
+
     folder: Path
     path: Path | None = None
     agent: Agent
-    services: dict[str, Service] = {}
-    mcp: dict[str, McpServer] = {}
-    effects: dict[str, Effect] = {}  # with none declared, every write is an effect
-    model: Model | None = None
+    tables: dict[str, Any] = field(default_factory=dict)  # each boundary's own, which only it reads
+    owners: dict[str, str] = field(default_factory=dict)  # for each named service, the table that it is in
+    effects: dict[str, Effect] = field(default_factory=dict)  # with none declared, every write is an effect
     workflow: Workflow | None = None
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, DeclaredJob] = field(default_factory=dict)
     claims: Claims = field(default_factory=Claims)
     network: Network = field(default_factory=Network)
 
-    @property
-    def hosts(self) -> dict[str, str]:
-        """Each fixed host, perhaps with a port, and the name of its stand-in."""
-        hosts = {service.host: name for name, service in self.services.items() if service.host}
-        return hosts | ({self.model.host: MODEL} if self.model and self.model.host else {})
+    @cached_property
+    def longest_key_lifetime(self) -> float:
+        return max((seconds(effect.key_lifetime) or 0.0 for effect in self.effects.values()), default=0.0)
 
-    @property
-    def own_ports(self) -> set[int]:
-        """Those that the agent and its MCP servers listen on."""
-        trigger = self.agent.trigger.request if self.agent.trigger else None
-        urls = [self.agent.ready, trigger and trigger.split()[-1], *(server.url for server in self.mcp.values())]
-        return {urlsplit(url).port or 80 for url in urls if url and url.startswith("http://")}
-
-    @property
-    def functions(self) -> list[str]:
-        """The dotted paths that the probe wraps."""
-        effects = [effect for effect in self.effects.values() if effect.function]
-        tools = self.workflow.tools if self.workflow and isinstance(self.workflow.tools, list) else []
-        return [*(path for effect in effects for path in (effect.function, effect.lookup) if path), *tools]
-
-    @property
-    def upstreams(self) -> dict[str, Upstream]:
-        return {name: service.upstream for name, service in self.services.items() if service.upstream}
+    @cached_property
+    def expected_fields(self) -> dict[str, dict[str, str]]:
+        """For each effect, the fields that any `expect` names."""
+        fields: dict[str, dict[str, str]] = {}
+        for expected in self._expected():
+            fields.setdefault(expected.effect, {}).update(expected.fields)
+        return fields
 
     def terms(self) -> Terms:
         """The terms as declared; a clean run supplies the expected effects that are not."""

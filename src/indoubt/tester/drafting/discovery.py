@@ -1,44 +1,95 @@
-"""`init`'s one guarded run, in which every host, likely URL variable and MCP server gets a stand-in."""
+"""`init`'s guarded runs. Each shows what the agent reaches for next, and the one after it has a stand-in for that."""
 
-import re
+import copy
+import os
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import islice
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from indoubt.history.events import AnyEvent, HttpRequest
 from indoubt.history.schedule import Schedule
+from indoubt.tester.boundaries.http.boundary import services_of
+from indoubt.tester.boundaries.model.boundary import MODEL, dialect_of
+from indoubt.tester.boundaries.model.table import Step
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.executors.pool import open_pool
-from indoubt.tester.inputs.contract_file import build_contract
+from indoubt.tester.drafting.model_author import ModelAuthor, Recording
+from indoubt.tester.drafting.variables import Tables, add_entry, tables_for_variables
+from indoubt.tester.executors.pool import Pool
+from indoubt.tester.explorer.saved_state import find_saved_state, is_no_op
+from indoubt.tester.inputs.contract_file import read_tables
 from indoubt.tester.options import Options
-from indoubt.tester.runner.runner import Outcome, Plan
+from indoubt.tester.runner.guard_reports import entry_for
+from indoubt.tester.runner.plan import Plan, RunOutcome
+from indoubt.tester.runner.setup import Setup
+from indoubt.tester.sandbox.attempts import BlockedAddress, UnansweredPort
 
-MAX_SOURCES = 300
+MAX_RUNS = 12
 
-_SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".go"}
-_QUOTED_NAME = re.compile(rb"""(?:["'$]|\$\{|env\.)([A-Z][A-Z0-9_]*_(?:URL|URI|ENDPOINT|BASE|KEY|TOKEN|SECRET))\b""")
-_NOT_A_SERVICE = re.compile(r"OPENAI|ANTHROPIC|LANGSMITH|LANGCHAIN|DATABASE|(^|_)DB_|POSTGRES|REDIS|MONGO|AMQP|BROKER")
-
-
-def watch_one_run(
-    command: Sequence[str], folder: Path, variables: Sequence[str], trigger: dict[str, Any] | None, options: Options
-) -> tuple[Contract, Outcome]:
-    """The contract comes back with whatever the run turned up."""
-    names = sorted(name for name in _names_in_sources(folder) if not _NOT_A_SERVICE.search(name))
-    secrets = [name for name in names if name.endswith(("_KEY", "_TOKEN", "_SECRET"))]
-    urls = dict.fromkeys([*variables, *(name for name in names if name not in secrets)])
-    services = {re.sub(r"(_api|_base|_url|_uri|_endpoint)+$", "", name.lower()): {"env": name} for name in urls}
-    agent = {"command": list(command), "restarts": 0, "env": dict.fromkeys(secrets, "stand-in"), "trigger": trigger}
-    tables = {"agent": agent, "services": services or {"unused": {"env": "INDOUBT_UNUSED"}}}
-    contract = build_contract(tables, folder, None)
-    with closing(open_pool(contract, options)) as pool:
-        outcome = pool.run(Plan(Schedule(), jumps=True))
-    contract.services.pop("unused", None)
-    return contract, outcome
+_PLAN = Plan(Schedule(), jumps=True, stops_idle_server=True)
 
 
-def _names_in_sources(folder: Path) -> set[str]:
-    paths = (path for pattern in ("*", "*/*", "src/*/*") for path in sorted(folder.glob(pattern)))
-    sources = (path for path in paths if path.suffix in _SOURCE_SUFFIXES and path.is_file())
-    return {name.decode() for path in islice(sources, MAX_SOURCES) for name in _QUOTED_NAME.findall(path.read_bytes())}
+@dataclass(frozen=True)
+class Discovery:
+    """The last run, and the contract that it had."""
+
+    tables: Tables
+    contract: Contract
+    outcome: RunOutcome
+    steps: list[Step]
+
+
+def discover(
+    agent: dict[str, Any], folder: Path, variables: Sequence[str], options: Options, recording: Recording | None
+) -> Discovery:
+    """`agent` is the start of the contract's [agent] table."""
+    tables = tables_for_variables(folder, variables)
+    tables["agent"] |= agent
+    options = replace(options, keep_payloads=True)
+    # A real model costs money, so it is asked only once a made-up one has shown what the agent needs.
+    found = _run_until_nothing_is_new(tables, folder, options, None)
+    return found if recording is None else _run_until_nothing_is_new(found.tables, folder, options, recording)
+
+
+def _run_until_nothing_is_new(tables: Tables, folder: Path, options: Options, recording: Recording | None) -> Discovery:
+    for _ in range(MAX_RUNS):
+        author = ModelAuthor(recording)
+        setup = Setup(read_tables(tables, folder, None), options, {MODEL: author})
+        with closing(Pool(setup)) as pool:
+            found = Discovery(tables, setup.contract, pool.run(_PLAN), author.steps)
+        tables = _with_what_it_reached(found)
+        is_stuck = tables == found.tables and recording is None and is_no_op(found.outcome.events)
+        if is_stuck and (patterns := find_saved_state(replace(setup, substitutes={MODEL: ModelAuthor(None)}), _PLAN)):
+            tables["agent"]["hide"] = [*tables["agent"].get("hide", ()), *patterns]
+        if tables == found.tables or (recording is not None and recording.calls_left == 0):
+            break
+    return found
+
+
+def _with_what_it_reached(found: Discovery) -> Tables:
+    tables, seen = copy.deepcopy(found.tables), found.outcome.observations
+    for attempt in seen.attempts:
+        entry = None
+        if isinstance(attempt, BlockedAddress) and attempt.port is not None:
+            entry = entry_for(attempt.host, attempt.port)
+        elif isinstance(attempt, UnansweredPort):
+            entry = entry_for("localhost", attempt.port)
+        if entry is not None:
+            add_entry(tables, *entry)
+    for command in seen.undeclared_servers:
+        # The agent's own interpreter is written as the agent's command has it.
+        is_same = os.path.basename(command[0]).startswith("python") and "python" in tables["agent"]["command"][0]
+        words = [tables["agent"]["command"][0], *command[1:]] if is_same else command
+        add_entry(tables, "mcp", Path(words[-1]).stem, {"command": words})
+    for event in filter(_is_for_a_model, found.outcome.events):
+        assert isinstance(event, HttpRequest)
+        if MODEL not in tables and (host := services_of(found.contract)[event.service].host):
+            del tables["services"][event.service]
+            tables[MODEL] = {"host": host, "script": [{"say": ""}]}  # the author answers in place of the script
+    return tables
+
+
+def _is_for_a_model(event: AnyEvent) -> bool:
+    is_on_its_path = isinstance(event, HttpRequest) and dialect_of(event.route) is not None
+    return is_on_its_path and "model" in (getattr(event, "payload", None) or ())

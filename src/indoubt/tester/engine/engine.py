@@ -1,100 +1,58 @@
-"""Puts the schedule's faults between each call and whatever serves it."""
+"""Puts the schedule's faults between each call and whatever serves it. Inputs go in, and commands come out.
+
+Invariants:
+- It does no I/O, and knows no boundary. What a fault means comes from the catalog alone.
+- A reply is recorded only if it is sent, and nothing is sent to a worker that is not running.
+- A write that is late lands after the next write, and before that write's reply.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
-from indoubt.history.events import Event, Hangup, HttpReply, ToolCall, ToolReply, Unserved
-from indoubt.history.schedule import Fault
-from indoubt.tester.engine.calls import Answer, Call, Caller, Done, UnservedError
+from indoubt.history.events import Hangup, Outbound, Reply, Unserved
+from indoubt.history.schedule import Fault, Schedule
+from indoubt.tester.engine import commands, inputs
+from indoubt.tester.engine.calls import Answer, Call
+from indoubt.tester.engine.commands import Command
 from indoubt.tester.engine.injector import Injector
 from indoubt.tester.engine.journal import Journal
+from indoubt.tester.engine.workers import RestartRules, Worker, Workers
+from indoubt.tester.faults import CATALOG
 
-
-@dataclass
-class Withheld:
-    """A call that will get no reply."""
-
-    caller: Caller
-    since: float
-
-
-class Supervisor(Protocol):
-    """What the wire needs done to the worker."""
-
-    def listen(self) -> bool:
-        """Take in what it has said so far, and tell whether it is still alive."""
-
-    def kill(self) -> None: ...
-
-    def kill_in(self, seconds: float) -> None: ...
-
-    def pause(self, on_wake: Callable[[], None]) -> None: ...
-
-    def revoke(self, job: str | None) -> None: ...
+# A worker that waits for its lost checkpoint makes no further effect, so it is killed after this long instead.
+HELD_CHECKPOINT_SECONDS = 2.0
 
 
 @dataclass
 class _Outage:
+    fault: Fault
     calls_left: float
-    then_crash: bool = False
 
 
-class Wire:
-    def __init__(self, journal: Journal, injector: Injector, supervisor: Supervisor) -> None:
-        self.withheld: dict[int, Withheld] = {}
-        self.under_way: set[int] = set()  # calls that a real server has yet to answer
-        self.dies_at_next_commit = False
+class Engine:
+    """The state of one run's calls and workers."""
+
+    def __init__(self, schedule: Schedule, rules: RestartRules, journal: Journal) -> None:
+        """The journal may hold the start of an earlier run, up to a moment between two workers."""
+        self.injector = Injector(schedule, journal)
+        self.injector.catch_up(journal.events)
+        self.workers = Workers(rules, self.injector, journal)
+        self.performing: set[Call] = set()
+        self.withheld: dict[Call, float] = {}  # calls that will get no reply, and since when
         self._journal = journal
-        self._injector = injector
-        self._supervisor = supervisor
         self._late: list[Call] = []
+        self._landing: set[Call] = set()
+        self._behind_landing: list[Call] = []
         self._outages: dict[str, _Outage] = {}
 
-    def serve(self, actor: str, caller: Caller, open_call: Callable[[], Call]) -> None:
-        # What the worker said before it made the call goes on record before the call does.
-        if not self._supervisor.listen():
-            caller.sever(None)
-            return
-        self.land_settled()
-        with self.serving(actor, caller):
-            call = open_call()
-            fault = self.fault_at(call.event, commits=call.commits)
-            if fault is None and actor in self._outages:
-                self._fail_in_outage(actor, call, caller)
-            elif fault is None:
-                self._perform(call, lambda answer: self._deliver(actor, answer, caller))
-            elif fault.kind in ("stream_cut", "invalid_output") or (
-                fault.phase == "after" and fault.kind != "late_commit"
-            ):
-                self._perform(call, lambda answer: self._strike(actor, fault, call, caller, answer))
-            else:
-                self._strike(actor, fault, call, caller, None)
-
-    def fault_at(self, event: Event, *, commits: bool = True) -> Fault | None:
-        """A revocation is made here and now, and the event then goes on as if nothing had happened."""
-        fault = self._injector.fault_at(event, commits=commits)
-        if fault is None or fault.kind != "revoke":
-            return fault
-        self._injector.fire(event)
-        self._supervisor.revoke(fault.job)
-        return None
-
-    @contextmanager
-    def serving(self, actor: str, caller: Caller | None = None) -> Iterator[None]:
-        try:
-            yield
-        except UnservedError as error:
-            self.report_unserved(actor, str(error))
-            if caller is not None:
-                caller.reject()
-
-    def report_unserved(self, actor: str, problem: str) -> None:
-        self.under_way.clear()
-        self._journal.record(Unserved(problem), actor)
+    def handle(self, given: inputs.Input) -> list[Command]:
+        ordered = list(self._handle(given))
+        worker = self.workers.by_name.get(self.workers.current)
+        while worker is not None and worker.held and worker.state != "paused":
+            ordered += self._handle(worker.held.pop(0))
+            worker = self.workers.by_name[self.workers.current]
+        return ordered
 
     def has_faults_in_progress(self) -> bool:
         return bool(self._late or self._outages)
@@ -102,92 +60,172 @@ class Wire:
     def next_settling(self) -> float | None:
         return min((call.event.time + call.settle for call in self._late if call.settle is not None), default=None)
 
-    def land_settled(self) -> None:
-        now = self._journal.now()
-        self._land(lambda call: call.settle is not None and now >= call.event.time + call.settle)
+    def _handle(self, given: inputs.Input) -> Iterator[Command]:
+        workers = self.workers
+        match given:
+            case inputs.TimePassed():
+                yield from self._pass_time()
+            case inputs.CallPerformed(call, answer):
+                yield from self._performed(call, answer)
+            case inputs.CallArrived(name) | inputs.WorkerSaid(name) | inputs.WorkerEnded(name) if (
+                workers.by_name[name].state == "paused"
+            ):
+                workers.by_name[name].held.append(given)
+            case inputs.CallArrived(name, call):
+                yield from self._arrive(workers.by_name[name], call)
+            case inputs.WorkerSaid(name, said):
+                workers.record_said(workers.by_name[name], said)
+            case inputs.WorkerGone(name):
+                self._forget_withheld(name)
+            case inputs.WorkerEnded(name):
+                yield from workers.end(workers.by_name[name], given)
+            case inputs.ReadyToStart():
+                yield from workers.start_next()
+            case inputs.WorkerStarted():
+                yield from workers.add(given)
+            case inputs.StopRequested(name, end):
+                workers.by_name[name].stop = end
+                yield from self._kill(workers.by_name[name])
+            case inputs.StateDamaged():
+                workers.note_damage()
+            case inputs.FaultRendered(call, reply):
+                self._journal.record(reply, call.service)
+            case inputs.CallerLeft(call) if call in self.withheld:
+                del self.withheld[call]
+                self._journal.record(Hangup(call.event.seq, "client"), call.worker)
+            case inputs.WaitedTooLong(call):
+                del self.withheld[call]
+                self._journal.record(Hangup(call.event.seq, "time_limit"), "runner")
+                yield commands.Render(call, "disconnect")
+            case inputs.CannotServe(actor, problem):
+                self.performing.clear()
+                self._landing.clear()
+                self._journal.record(Unserved(problem), actor)
+                yield from self._release()
+            case inputs.Finishing():
+                yield from self._land(list(self._late))
 
-    def land_all(self) -> None:
-        self._land(lambda _: True)
+    def _arrive(self, worker: Worker, call: Call) -> Iterator[Command]:
+        if worker.state != "running":
+            yield commands.Render(call, "disconnect")
+            return
+        if call.worker:  # it was the call at which the worker paused
+            yield from self._perform(call)
+            return
+        call.worker = worker.name
+        self._journal.record(call.event, worker.name)
+        fault = self.injector.fault_at(call.event, call.type)
+        if fault is not None and CATALOG[fault.kind].also == "revokes_job":
+            self.injector.fire(call.event)
+            yield commands.RevokeJob(fault.job)
+            fault = None
+        if fault is None and call.service in self._outages:
+            yield from self._fail_in_outage(worker, call)
+        elif fault is None or call.type.is_past or CATALOG[fault.kind].is_applied_first(fault):
+            call.fault = fault
+            yield from self._perform(call)
+        else:
+            yield from self._strike(worker, call, fault)
 
-    def cut_off(self, seq: int) -> None:
-        """Give up on a client that would otherwise keep us waiting in real time."""
-        self.withheld.pop(seq).caller.sever(None)
-        self._journal.record(Hangup(seq, "time_limit"), "runner")
+    def _perform(self, call: Call) -> Iterator[Command]:
+        self.performing.add(call)
+        yield commands.Perform(call)
 
-    def _land(self, is_due: Callable[[Call], bool]) -> None:
-        for call in [call for call in self._late if is_due(call)]:
-            self._late.remove(call)
-            with self.serving("runner"):
-                call.perform(lambda _: None)
-
-    def _perform(self, call: Call, then: Done) -> None:
-        def done(answer: Answer) -> None:
-            self.under_way.discard(call.event.seq)
+    def _performed(self, call: Call, answer: Answer | None) -> Iterator[Command]:
+        self.performing.discard(call)
+        if call in self._landing:
+            self._landing.remove(call)
+        elif answer is not None:
+            call.answer = answer
+            self._behind_landing.append(call)
             if call.commits:
-                self.land_all()
-            if self.dies_at_next_commit and getattr(call.event, "role", None) == "write":
-                self._supervisor.kill()
-            if self._supervisor.listen() and self._journal.worker == call.event.actor:
-                then(answer)
+                yield from self._land(list(self._late))
+        yield from self._release()
 
-        self.under_way.add(call.event.seq)
-        call.perform(done)
+    def _land(self, calls: list[Call]) -> Iterator[Command]:
+        for call in calls:
+            self._late.remove(call)
+            self._landing.add(call)
+            yield commands.Perform(call)
 
-    def _deliver(self, actor: str, answer: Answer, caller: Caller) -> None:
-        self._journal.record(answer.event, actor)
-        caller.deliver(answer.response)
+    def _release(self) -> Iterator[Command]:
+        while self._behind_landing and not self._landing:
+            yield from self._reply(self._behind_landing.pop(0))
 
-    def _strike(self, actor: str, fault: Fault, call: Call, caller: Caller, answer: Answer | None) -> None:
-        self._injector.fire(call.event)
-        match fault.kind:
-            case "crash":
-                self._supervisor.kill()
-            case "pause":
-                deliver = partial(self._deliver, actor, caller=caller)
-                self._supervisor.pause(partial(deliver, answer) if answer else partial(self._perform, call, deliver))
-            case "reset" | "server_crash":
-                caller.sever(fault)
-            case "stream_cut" if answer is not None:
-                caller.deliver(answer.response.cut_in_half())
-            case "stale_read":
-                self._perform(
-                    call if call.stale is None else Call.at_once(call.event, call.stale),
-                    partial(self._deliver, actor, caller=caller),
-                )
-            case "outage" | "exhaustion":
-                is_exhaustion = fault.kind == "exhaustion"
-                self._outages[actor] = _Outage(
-                    (call.max_attempts if is_exhaustion else fault.span) or math.inf, is_exhaustion
-                )
-                self._fail_in_outage(actor, call, caller)
-            case "error" | "denial" | "invalid_output" | "refusal" | "in_flight":
-                self._late += [call] * (fault.kind == "in_flight")
-                self._refuse(actor, fault, call, caller, answer)
-            case "late_commit" | "timeout":
-                self._late += [call] * (fault.kind == "late_commit")
-                self._withhold(call.event.seq, caller)
+    def _reply(self, call: Call) -> Iterator[Command]:
+        worker, (fault, call.fault) = self.workers.by_name[call.worker], (call.fault, None)
+        if worker.dies_at < math.inf and isinstance(call.event, Outbound) and call.event.role == "write":
+            yield from self._kill(worker)
+        if worker.state == "paused":
+            call.fault = fault
+            worker.held.append(inputs.CallPerformed(call, call.answer))
+        elif worker.state != "running" or call.answer is None:
+            return
+        elif fault is not None and not _would_hide_a_failure(call, fault):
+            yield from self._strike(worker, call, fault)
+        else:
+            if call.answer.event is not None:
+                self._journal.record(call.answer.event, call.service)
+            yield commands.Deliver(call)
 
-    def _refuse(self, actor: str, fault: Fault, call: Call, caller: Caller, answer: Answer | None) -> None:
-        status = caller.refuse(fault)
-        # A 2xx whose body cannot be read is still the service's word that the write was applied.
-        shows = getattr(answer.event, "shows", []) if answer and status < 300 else []
-        reply = ToolReply if isinstance(call.event, ToolCall) else HttpReply
-        self._journal.record(reply(call.event.seq, status, shows, status < 300 and not shows), actor)
+    def _strike(self, worker: Worker, call: Call, fault: Fault) -> Iterator[Command]:
+        entry = CATALOG[fault.kind]
+        self.injector.fire(call.event)
+        if entry.applied == "late":
+            self._late.append(call)
+        if entry.worker == "dies":
+            yield from self._kill(worker)
+        elif entry.worker == "dies_at_next_effect":
+            worker.dies_at = self._journal.now() + HELD_CHECKPOINT_SECONDS
+            yield commands.SetTimer(HELD_CHECKPOINT_SECONDS)
+        elif entry.worker == "pauses":
+            unfinished = inputs.CallPerformed(call, call.answer)
+            worker.held.append(unfinished if call.answer else inputs.CallArrived(worker.name, call))
+            yield from self.workers.pause(worker)
+        elif entry.also is not None:
+            calls = call.max_attempts if entry.also == "attempts_outage" else fault.span
+            self._outages[call.service] = _Outage(fault, calls or math.inf)
+            yield from self._fail_in_outage(worker, call)
+        elif entry.sees == "old_answer":
+            call.wants_old_answer = True
+            yield from self._perform(call)
+        else:
+            if entry.sees == "silence" and call.type.is_request:
+                self.withheld[call] = self._journal.now()
+            yield commands.Render(call, entry.sees, fault)
 
-    def _fail_in_outage(self, actor: str, call: Call, caller: Caller) -> None:
-        outage = self._outages[actor]
+    def _fail_in_outage(self, worker: Worker, call: Call) -> Iterator[Command]:
+        outage = self._outages[call.service]
         outage.calls_left -= 1
         if outage.calls_left == 0:
-            del self._outages[actor]
-        if outage.calls_left == 0 and outage.then_crash:  # on the last attempt, to see whether a restart resets them
-            self._supervisor.kill()
+            del self._outages[call.service]
+        if outage.calls_left == 0 and CATALOG[outage.fault.kind].also == "attempts_outage":
+            yield from self._kill(worker)  # on the last attempt, to see whether a restart resets them
         else:
-            self._refuse(actor, Fault(event="http.request", ordinal=1, kind="error"), call, caller, None)
+            yield commands.Render(call, "error", outage.fault)
 
-    def _withhold(self, seq: int, caller: Caller) -> None:
-        def hang_up() -> None:
-            if self.withheld.pop(seq, None):
-                self._journal.record(Hangup(seq, "client"))
+    def _pass_time(self) -> Iterator[Command]:
+        now = self._journal.now()
+        yield from self._land([call for call in self._late if now >= call.event.time + _or_never(call.settle)])
+        for worker in self.workers.by_name.values():
+            if now >= worker.dies_at:
+                yield from self._kill(worker)
 
-        self.withheld[seq] = Withheld(caller, self._journal.now())
-        caller.withhold(hang_up)
+    def _kill(self, worker: Worker) -> Iterator[Command]:
+        if worker.state == "running":
+            self._forget_withheld(worker.name)
+            yield from self.workers.kill(worker)
+
+    def _forget_withheld(self, worker: str) -> None:
+        self.withheld = {call: since for call, since in self.withheld.items() if call.worker != worker}
+
+
+def _or_never(seconds: float | None) -> float:
+    return math.inf if seconds is None else seconds
+
+
+def _would_hide_a_failure(call: Call, fault: Fault) -> bool:
+    """Garbage in the shape of a success would say that a write was applied, when it was not."""
+    reply = call.answer and call.answer.event
+    has_failed = call.commits and isinstance(reply, Reply) and reply.outcome != "applied"
+    return has_failed and CATALOG[fault.kind].sees == "garbage"

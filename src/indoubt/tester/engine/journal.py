@@ -1,6 +1,6 @@
 """Writes down a run's events as they happen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from indoubt.history.events import AnyEvent
@@ -9,19 +9,18 @@ Recorded = TypeVar("Recorded", bound=AnyEvent)
 
 
 class Journal:
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.events: list[AnyEvent] = []
-        self.worker = ""
+    """A run's events so far."""
+
+    def __init__(self, now: Callable[[], float], events: Iterable[AnyEvent] = ()) -> None:
+        self.events = list(events)
         self.now = now
+        self.on_event: Callable[[AnyEvent], None] | None = None
 
-    def __getstate__(self) -> dict[str, object]:
-        """A savepoint keeps the events itself, and the run that resumes brings its own clock."""
-        return {"worker": self.worker}
-
-    def record(self, event: Recorded, actor: str | None = None) -> Recorded:
-        """Stamp the event and keep it. Its actor is the current worker unless another is named."""
+    def record(self, event: Recorded, actor: str) -> Recorded:
         event.seq = len(self.events) + 1
         event.time = round(self.now(), 6)
-        event.actor = actor or self.worker
+        event.actor = actor
         self.events.append(event)
+        if self.on_event is not None:
+            self.on_event(event)
         return event

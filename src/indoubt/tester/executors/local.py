@@ -9,7 +9,7 @@ from msgspec import Struct
 from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Fingerprint, Schedule
 from indoubt.tester.executors.pool import Pool
-from indoubt.tester.runner.runner import Outcome, Plan
+from indoubt.tester.runner.plan import Plan, RunOutcome
 from indoubt.tester.runner.savepoint import Savepoint, latest_for
 
 MAX_SAVEPOINT_BYTES = 256 * 1024 * 1024
@@ -23,7 +23,7 @@ class Result(Struct):
     states: list[tuple[int, str]]  # between workers: how many events came before, and a digest of files and world
 
     @classmethod
-    def of(cls, outcome: Outcome) -> "Result":
+    def of(cls, outcome: RunOutcome) -> "Result":
         states = [(len(point.events), point.state) for point in outcome.savepoints if point.state]
         return cls(outcome.events, outcome.run_id, states)
 

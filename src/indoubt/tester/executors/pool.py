@@ -1,4 +1,4 @@
-"""Runs plans on lanes, keeping every core busy."""
+"""Runs plans in sandboxes, keeping every core busy."""
 
 import os
 import shutil
@@ -7,76 +7,104 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
-from indoubt.common.inputs import InputError
-from indoubt.history.schedule import Schedule
-from indoubt.tester.contract.model import Contract
-from indoubt.tester.options import Options
-from indoubt.tester.runner.runner import Outcome, Plan, Run
-from indoubt.tester.runner.setup import Setup, make_scratch
-from indoubt.tester.runtimes.program import resolve_program
-from indoubt.tester.sandbox.sandbox import Chore, Lane, NoNamespaceError
+from indoubt.tester.errors import CannotStartError
+from indoubt.tester.executors.isolation import candidate_specs, unguarded_spec
+from indoubt.tester.net.tls import Authority
+from indoubt.tester.probe.orders import Configure
+from indoubt.tester.runner.environment import init_launch, worker_variables
+from indoubt.tester.runner.guard_reports import NeedsPrivateLayerError
+from indoubt.tester.runner.notes import PreloadTask
+from indoubt.tester.runner.plan import Plan, RunOutcome
+from indoubt.tester.runner.runner import Runner
+from indoubt.tester.runner.setup import Setup
+from indoubt.tester.sandbox.attempts import PrivateWrite, RefusedWrite
+from indoubt.tester.sandbox.layers import CannotResetError
+from indoubt.tester.sandbox.sandbox import NoFilterError, NoIsolationError, Sandbox
+from indoubt.tester.sandbox.scratch import Scratch
+from indoubt.tester.sandbox.spec import SandboxSpec
+from indoubt.tester.support import need_linux
 
 # A run that sleeps in real time lends its core to another, up to these limits.
-LANES_PER_CORE = 16
-MAX_LANES = 64
-MAX_CHORES = 5_000  # an agent that compiles a new pattern in every run must not grow its parent for ever
+SANDBOXES_PER_CORE = 16
+MAX_SANDBOXES = 64
+MAX_NOTED_WRITES = 10
+MAX_PRELOAD_TASKS = 5_000  # an agent that compiles a new pattern in every run must not grow its parent for ever
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 class Pool:
-    def __init__(self, setup: Setup, jobs: int | None = None) -> None:
+    """The sandboxes of one check. They are replaced when a run shows that more of the files must be private."""
+
+    def __init__(self, setup: Setup, *, traces_reads: bool = False) -> None:
+        need_linux()
         self.setup = setup
         self.can_fork = setup.can_fork
-        jobs = 1 if setup.needs_turns else jobs
-        self._cores = min(jobs or count_cores(), MAX_LANES)
-        self._most_lanes = self._cores if jobs else min(self._cores * LANES_PER_CORE, MAX_LANES)
-        self._threads = ThreadPoolExecutor(self._most_lanes + 1)
-        self._lanes: list[Lane] = []
-        self._free: list[Lane] = []
-        self._asleep: set[Lane] = set()
-        self._chores: dict[Chore, None] = {}  # in the order that workers did them
-        self._template: Lane | None = None
+        self.outside_writes: dict[PrivateWrite, None] = {}  # the first few of any run
+        self._scratch = Scratch()
+        self._sandboxes: list[Sandbox] = []
+        self._free: list[Sandbox] = []
+        self._asleep: set[Sandbox] = set()
+        self._tasks: dict[PreloadTask, None] = {}  # in the order that workers did them
+        self._template: Sandbox | None = None
         self._template_lock = threading.Lock()
         self._lock = threading.Lock()
         self._is_closed = False
+        self._threads = ThreadPoolExecutor(MAX_SANDBOXES + 1)
+        try:
+            self.authority = None
+            if any(endpoint.has_tls for endpoint in setup.endpoints):
+                self.authority = Authority(self._scratch.path, also_system=bool(setup.contract.network.allow))
+            self._open_strongest(traces_reads)
+        except BaseException:
+            self.close()
+            raise
+        jobs = 1 if self.takes_turns or setup.options.watcher else setup.options.jobs
+        self._cores = min(jobs or count_cores(), MAX_SANDBOXES)
+        self._most_runs = self._cores if jobs else min(self._cores * SANDBOXES_PER_CORE, MAX_SANDBOXES)
 
-    def open(self) -> None:
-        """Set up the first lane, which shows whether this system permits the setup at all."""
-        lane = self._add_lane()
-        if self.setup.isolate:
-            self._template = lane
-        else:
-            self._free.append(lane)
+    @property
+    def takes_turns(self) -> bool:
+        """Whether two runs at once would meet at one address."""
+        shares_ports = not self.spec.has_namespaces and bool(self.setup.own_ports)
+        return shares_ports or any(needs.takes_turns for needs in self.setup.needs.values())
 
-    def run_first(self, plan: Plan) -> Outcome:
-        """Run a fresh worker, while another keeper loads each library as soon as that worker has."""
-        lane = self._take_lane()
-        running = self._threads.submit(self._run_on, lane, plan)
-        follower = self._template or self._take_lane()
+    @property
+    def can_save(self) -> bool:
+        """Whether a run's state is all in its files and its boundaries' values, and all sandboxes look alike."""
+        return self.spec.has_namespaces and all(needs.is_self_contained for needs in self.setup.needs.values())
+
+    def run_first(self, plan: Plan) -> RunOutcome:
+        """Run a fresh worker, while a fork server loads each library as soon as that worker has."""
+        first = self._take_sandbox()
+        running = self._threads.submit(self._run_anywhere, plan, first)
+        follower = None if self._template or not self.can_fork else self._take_sandbox()
         while self.can_fork and not wait([running], timeout=0.005).done:
-            self._warm(follower)
+            with self._template_lock:
+                self._warm(follower or self._template)
         outcome = running.result()
-        if self._template is None:
-            self._free += [lane, follower]
-        else:
-            lane.close()  # a new copy of the template is quicker than catching up
+        if follower is not None:
+            self._free.append(follower)
+        elif self.can_fork and first in self._free:
+            self._free.remove(first)
+            self._discard(first)  # a new copy of the template is quicker than catching up
         return outcome
 
-    def run(self, plan: Plan) -> Outcome:
+    def run(self, plan: Plan) -> RunOutcome:
         return self._threads.submit(self._run_anywhere, plan).result()
 
-    def map(self, plans: Iterable[Plan]) -> Iterator[tuple[int, Outcome]]:
+    def map(self, plans: Iterable[Plan]) -> Iterator[tuple[int, RunOutcome]]:
         """Each plan's position and outcome, as it finishes."""
         pending = enumerate(plans)
-        running: dict[Future[Outcome], int] = {}
-        finished: list[tuple[int, Outcome]] = []
+        running: dict[Future[RunOutcome], int] = {}
+        finished: list[tuple[int, RunOutcome]] = []
         while True:
-            room = min(self._cores + len(self._asleep), self._most_lanes) - len(running)
+            room = min(self._cores + len(self._asleep), self._most_runs) - len(running)
             for index, plan in islice(pending, max(0, room)):
                 running[self._threads.submit(self._run_anywhere, plan)] = index
             yield from finished
@@ -85,83 +113,111 @@ class Pool:
             done = wait(running, timeout=0.05, return_when=FIRST_COMPLETED).done
             finished = [(running.pop(future), future.result()) for future in done]
 
+    def add_preload_task(self, task: PreloadTask) -> None:
+        if len(self._tasks) < MAX_PRELOAD_TASKS:
+            self._tasks.setdefault(task)
+
+    def note_sleep(self, sandbox: Sandbox, is_asleep: bool) -> None:
+        if is_asleep:
+            self._asleep.add(sandbox)
+        else:
+            self._asleep.discard(sandbox)
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        for lane in self._lanes:
-            lane.interrupt()
+            for sandbox in self._sandboxes:
+                sandbox.interrupt()
         self._threads.shutdown(cancel_futures=True)
-        for lane in self._lanes:
-            lane.close()
-        shutil.rmtree(self.setup.scratch, ignore_errors=True)
+        for sandbox in reversed(self._sandboxes):
+            sandbox.close()
+        self._scratch.close()
 
-    def _take_lane(self) -> Lane:
-        with suppress(IndexError):
-            return self._free.pop()
-        return self._add_lane()
+    def _open_strongest(self, traces_reads: bool) -> None:
+        refusal = ""
+        for spec in candidate_specs(self.setup, self._scratch.path, traces_reads=traces_reads):
+            if spec.has_namespaces and refusal.startswith("unshare"):
+                continue
+            try:
+                self._switch_to(spec)
+            except NoIsolationError as error:
+                refusal = str(error)
+            except NoFilterError as error:
+                self._switch_to(unguarded_spec(self.setup, spec, str(error)))
+                return
+            else:
+                return
+        raise CannotStartError(f"its sandbox could not be set up: {refusal}")
 
-    def _add_lane(self) -> Lane:
-        with self._template_lock:
-            if self._template is not None:
-                self._warm(self._template)
-            lane = Lane(self.setup, self._template)
+    def _switch_to(self, spec: SandboxSpec) -> None:
+        """Making the first sandbox shows whether this system permits the spec at all."""
+        template = self._launch(spec, is_template=True) if spec.has_namespaces else None
+        first = self._launch(spec) if template is None else self._keep(Sandbox(spec, template))
+        self.spec, self._template = spec, template
+        self._free.append(first)
+
+    def _launch(self, spec: SandboxSpec, *, is_template: bool = False) -> Sandbox:
+        sandbox = self._keep(Sandbox(spec, partial(init_launch, self.setup), is_template=is_template))
+        variables = worker_variables(self.setup, sandbox, self.authority.file if self.authority else None)
+        sandbox.send(Configure(variables, self.setup.can_fork))
+        return sandbox
+
+    def _keep(self, sandbox: Sandbox) -> Sandbox:
         with self._lock:
-            self._lanes.append(lane)
+            self._sandboxes.append(sandbox)
             if self._is_closed:
-                lane.interrupt()
-        return lane
+                sandbox.interrupt()
+        return sandbox
 
-    def _add_chore(self, chore: Chore) -> None:
-        if len(self._chores) < MAX_CHORES:
-            self._chores.setdefault(chore)
+    def _discard(self, sandbox: Sandbox) -> None:
+        with self._lock:
+            self._sandboxes.remove(sandbox)
+        sandbox.close()
+        shutil.rmtree(sandbox.folder, ignore_errors=True)
 
-    def _warm(self, lane: Lane) -> None:
-        self.can_fork = self.can_fork and lane.preload(list(self._chores))
+    def _take_sandbox(self) -> Sandbox:
+        with suppress(IndexError):
+            while (sandbox := self._free.pop()).spec is not self.spec:
+                self._discard(sandbox)
+            return sandbox
+        if not self.spec.has_namespaces:
+            return self._launch(self.spec)
+        with self._template_lock:
+            assert self._template is not None
+            self._warm(self._template)
+            return self._keep(Sandbox(self.spec, self._template))
 
-    def _run_anywhere(self, plan: Plan) -> Outcome:
-        lane = self._take_lane()
-        if plan.forks:
-            self._warm(lane)
-        outcome = self._run_on(lane, replace(plan, forks=plan.forks and self.can_fork))
-        self._free.append(lane)
-        return outcome
+    def _make_private(self, write: RefusedWrite) -> None:
+        with self._template_lock:
+            if (spec := self.spec.made_private(write)) is None:  # another run has seen to it
+                return
+            try:
+                self._switch_to(spec)
+            except NoIsolationError:
+                self._switch_to(self.spec.without_overlay_for(write))
 
-    def _run_on(self, lane: Lane, plan: Plan) -> Outcome:
-        def on_sleep(is_asleep: bool) -> None:
-            (self._asleep.add if is_asleep else self._asleep.discard)(lane)
+    def _warm(self, sandbox: Sandbox | None) -> None:
+        if sandbox is not None and self.can_fork and not sandbox.preload(list(self._tasks)):
+            self.can_fork = False
 
-        try:
-            return Run(lane, plan, self._add_chore, on_sleep).perform()
-        finally:
-            on_sleep(False)
-
-
-def open_pool(contract: Contract, options: Options, *, isolate: bool = True) -> Pool:
-    program = resolve_program(contract, contract.agent.command, options.program)
-    setup = Setup(
-        contract=contract,
-        program=program,
-        scratch=make_scratch(),
-        cold=options.cold,
-        isolate=isolate,
-        unguarded=options.unguarded,
-        keep_payloads=options.keep_payloads,
-        recorded_program=options.program,
-        draft=options.draft,
-        written_events=frozenset(fault.event for fault in (options.schedule or Schedule()).faults),
-    )
-    pool = Pool(setup, options.jobs)
-    try:
-        pool.open()
-    except BaseException as error:
-        pool.close()
-        if not isinstance(error, NoNamespaceError):
-            raise
-        if program.is_python or options.unguarded:
-            return open_pool(contract, options, isolate=False)
-        raise InputError(
-            f"no guard can hold {contract.agent.command[0]!r} here: it is not Python, and this system refuses a "
-            f"network namespace ({error}). A crash test repeats writes hundreds of times. If the agent cannot "
-            "reach a real service, pass --unguarded"
-        ) from None
-    return pool
+    def _run_anywhere(self, plan: Plan, sandbox: Sandbox | None = None) -> RunOutcome:
+        while True:
+            sandbox = sandbox or self._take_sandbox()
+            try:
+                if plan.forks:
+                    self._warm(sandbox)
+                outcome = Runner(self, sandbox, replace(plan, forks=plan.forks and self.can_fork)).perform()
+            except NeedsPrivateLayerError as needed:
+                self._make_private(needed.write)
+            except CannotResetError:
+                pass
+            else:
+                self._free.append(sandbox)
+                if sandbox.spec.outside_layers and len(self.outside_writes) < MAX_NOTED_WRITES:
+                    attempts = outcome.observations.attempts
+                    self.outside_writes |= {each: None for each in attempts if isinstance(each, PrivateWrite)}
+                return outcome
+            finally:
+                self.note_sleep(sandbox, False)
+            self._discard(sandbox)
+            sandbox = None

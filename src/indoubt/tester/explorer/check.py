@@ -13,22 +13,24 @@ import msgspec
 
 from indoubt.checker import grade
 from indoubt.common.inputs import InputError, suggest
-from indoubt.history.events import AnyEvent, Outbound
+from indoubt.history.events import AnyEvent
 from indoubt.history.record import History, Terms
 from indoubt.history.report import WORST_FIRST, Grade, Report
 from indoubt.history.schedule import Schedule
 from indoubt.history.timeline import compare_timelines
 from indoubt.tester.contract.model import Contract
+from indoubt.tester.errors import CannotStartError
 from indoubt.tester.executors.local import LocalRuns, Runs
-from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.executors.pool import Pool
 from indoubt.tester.executors.resumable import ResumableRuns
 from indoubt.tester.explorer.baseline import Baseline, learn_baseline
 from indoubt.tester.explorer.exploration import Exploration, Progress
+from indoubt.tester.explorer.notes import describe_check
 from indoubt.tester.explorer.provenance import describe_agent
 from indoubt.tester.explorer.shrink import mark_flaky, shrink
-from indoubt.tester.explorer.tally import Tally, next_step
+from indoubt.tester.explorer.tally import Tally
 from indoubt.tester.options import Options
-from indoubt.tester.runtimes.program import CannotStartError
+from indoubt.tester.runner.setup import Setup
 
 
 def run_check(contract: Contract, options: Options, progress: Progress = lambda *_: None) -> Report:
@@ -65,27 +67,24 @@ class _Check:
     def __init__(self, contract: Contract, options: Options, progress: Progress, stack: ExitStack) -> None:
         self._options, self._progress, self._stack = options, progress, stack
         self._client = options.cluster and stack.enter_context(closing(_connect(options.cluster)))
-        self._pool = pool = stack.enter_context(closing(open_pool(contract, options)))
-        if self._client and pool.setup.needs_turns:
+        self._pool = pool = stack.enter_context(closing(Pool(Setup(contract, options))))
+        if self._client and pool.takes_turns:
             raise InputError("--cluster: this contract's runs meet at one address, so they must take turns")
         self._tally = Tally()
         self._baseline: Baseline = learn_baseline(pool)
-        clean = self._baseline.outcome
+        clean = self._baseline.outcome.observations
         self._provenance = describe_agent(pool.setup, clean.sources, clean.tool_schemas)
         self._resumable: ResumableRuns | None = None
 
     def perform(self) -> Report:
         baseline, options = self._baseline, self._options
-        history = self._history(baseline.history.schedule, baseline.outcome.events, baseline.outcome.run_id, False)
-        clean, timelines_equal = grade(history), None
-        exploration = Exploration(self._pool.setup, options, baseline, self._tally, self._history, self._progress)
-        if not baseline.can_explore:
-            clean.reasons += [baseline.problem] if baseline.problem else []
-            clean.verdict = "unrecoverable" if clean.violations else "inconclusive"
+        history = self._history(baseline.history.schedule, baseline.history.events, baseline.outcome.run_id, False)
+        timelines_equal = None
+        exploration = Exploration(self._pool, baseline, self._tally, self._history, self._progress)
         if options.schedule is not None and baseline.can_explore:
             history, timelines_equal = self._run_written(options.schedule)
         else:
-            self._tally.add(history, clean)
+            self._tally.add(history, grade(history))
             if baseline.can_explore:
                 exploration.perform(self._open_runs())
         report = self._tally.report()
@@ -94,7 +93,8 @@ class _Check:
             mark_flaky(report.findings, self._run_all)
         if self._resumable is not None:
             self._resumable.finish()
-            baseline.notes += filter(None, [self._resumable.note])
+            if self._resumable.note is not None:
+                baseline.notes.append(self._resumable.note)
         report.history, report.timelines_equal = history, timelines_equal
         report.depth, report.left_out, report.skipped = (
             exploration.depth,
@@ -102,7 +102,7 @@ class _Check:
             dict(exploration.skipped),
         )
         report.shard = options.shard and f"{options.shard[0]}/{options.shard[1]}"
-        self._describe(report)
+        describe_check(report, self._pool, baseline)
         return report
 
     def _open_runs(self) -> Runs:
@@ -126,7 +126,8 @@ class _Check:
 
     def _run_written(self, schedule: Schedule) -> tuple[History, bool | None]:
         """Twice, unless it is a replay. The worse of the two is the one that counts."""
-        runs = [next(self._run_all([schedule], explored=False))[1:] for _ in range(2 - self._options.is_replay)]
+        times = 1 if self._options.is_replay else 2
+        runs = [next(self._run_all([schedule], explored=False))[1:] for _ in range(times)]
         history, graded = min(runs, key=lambda run: WORST_FIRST.index(run[1].verdict))
         self._tally.add(history, graded)
         if len(runs) == 1:
@@ -137,35 +138,16 @@ class _Check:
 
     def _history(self, schedule: Schedule, events: list[AnyEvent], run_id: str, explored: bool = True) -> History:
         provenance = msgspec.structs.replace(self._provenance, run_id=run_id)
-        terms = self._baseline.history.contract
-        return History(contract=terms, schedule=schedule, explored=explored, provenance=provenance, events=events)
+        clean = self._baseline.history
+        return msgspec.structs.replace(
+            clean, schedule=schedule, explored=explored, provenance=provenance, events=events
+        )
 
     def _run_all(self, schedules: list[Schedule], explored: bool = True) -> Iterator[tuple[int, History, Grade]]:
         """Each from its very beginning, and on this machine."""
         for position, outcome in self._pool.map(replace(self._baseline.plan, schedule=each) for each in schedules):
             history = self._history(schedules[position], outcome.events, outcome.run_id, explored)
             yield position, history, grade(history)
-
-    def _describe(self, report: Report) -> None:
-        baseline, setup = self._baseline, self._pool.setup
-        report.guard = "namespace" if setup.isolate else "audit hook" if not setup.unguarded else "unguarded"
-        report.workers = "forked" if baseline.plan.forks and self._pool.can_fork else "fresh"
-        report.notes, report.next_step = list(baseline.notes), next_step(report)
-        outcome = baseline.outcome
-        leftovers = max((getattr(event, "leftover_processes", 0) for event in outcome.events), default=0)
-        if leftovers and not (setup.contract.mcp or setup.contract.agent.trigger):
-            report.notes.append(f"Processes that outlived the agent were killed: {leftovers} in the clean run.")
-        if not setup.contract.effects and any(sighting.key for sighting in outcome.sightings):
-            report.notes.append("This assumes that the service honours Idempotency-Key. A contract can say otherwise.")
-        made = {name for event in outcome.events if isinstance(event, Outbound) for name in event.effects}
-        if baseline.can_explore and (unmade := [name for name in setup.contract.effects if name not in made]):
-            report.notes.append(f"The clean run did not make {', '.join(unmade)}, so the job does not require it.")
-        if not baseline.can_explore:
-            report.agent_output = "" if baseline.problem else outcome.output
-            report.notes += [
-                f"A read was answered with {{}}. If the agent needs more, add:\n  {lines}"
-                for lines in sorted(outcome.guessed_reads)[:5]
-            ]
 
 
 def _cpu_seconds() -> float:

@@ -15,9 +15,9 @@ from distributed.comm.addressing import get_address_host
 
 from indoubt.common.inputs import InputError
 from indoubt.history.schedule import Schedule
+from indoubt.tester.errors import CannotStartError
 from indoubt.tester.executors.local import Result
 from indoubt.tester.explorer import cluster_worker
-from indoubt.tester.runtimes.program import CannotStartError
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 120

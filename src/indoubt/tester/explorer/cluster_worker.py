@@ -17,14 +17,14 @@ from indoubt.common.inputs import InputError
 from indoubt.history.events import WorkerExit
 from indoubt.history.schedule import Schedule
 from indoubt.tester.contract.model import Contract
+from indoubt.tester.errors import CannotStartError
 from indoubt.tester.executors.local import Result
-from indoubt.tester.executors.pool import open_pool
+from indoubt.tester.executors.pool import Pool
 from indoubt.tester.executors.project import project_files
 from indoubt.tester.explorer.baseline import Baseline, learn_baseline
 from indoubt.tester.options import Options
-from indoubt.tester.runner.runner import Plan
+from indoubt.tester.runner.plan import Plan
 from indoubt.tester.runner.setup import Setup
-from indoubt.tester.runtimes.program import CannotStartError
 
 MAX_SHIPPED_BYTES = 256 * 2**20
 IDLE_SECONDS = 60
@@ -32,6 +32,8 @@ IDLE_SECONDS = 60
 
 @dataclass(frozen=True)
 class Kit:
+    """All that a worker needs in order to run a check's schedules."""
+
     version: str
     contract: Contract
     options: Options
@@ -61,7 +63,9 @@ def _job_of(baseline: Baseline) -> list[str]:
     return sorted(msgspec.json.encode(each, order="sorted").decode() for each in baseline.history.contract.expected)
 
 
-class _Outpost:
+class _WorkerCheck:
+    """One check's files and pool on this worker."""
+
     def __init__(self, kit: Kit) -> None:
         if kit.version != __version__:
             raise CannotStartError(f"a worker has indoubt {__version__}, and this is {kit.version}")
@@ -74,9 +78,9 @@ class _Outpost:
                 (target := root.joinpath(*path.parts[1:])).parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(content)
                 target.chmod(mode & 0o777)
-            contract = msgspec.structs.replace(kit.contract, folder=folder, path=None)
+            contract = replace(kit.contract, folder=folder, path=None)
             try:
-                self.pool = stack.enter_context(closing(open_pool(contract, kit.options)))
+                self.pool = stack.enter_context(closing(Pool(Setup(contract, kit.options))))
             except InputError as error:
                 raise CannotStartError(str(error)) from None
             own = learn_baseline(self.pool)
@@ -91,23 +95,23 @@ class _Outpost:
 
 
 _lock = threading.Lock()
-_outposts: dict[str, _Outpost] = {}
+_checks: dict[str, _WorkerCheck] = {}
 
 
 def run(order: bytes, kit: bytes) -> bytes:
     check, schedule, saves = msgspec.json.decode(order, type=tuple[str, Schedule, bool])
     with _lock:
-        if check not in _outposts:
-            _outposts[check] = _Outpost(pickle.loads(kit))
+        if check not in _checks:
+            _checks[check] = _WorkerCheck(pickle.loads(kit))
             threading.Thread(target=_close_when_idle, args=[check], daemon=True).start()
-        outpost = _outposts[check]
-        outpost.active += 1
+        running = _checks[check]
+        running.active += 1
     try:
-        plan = replace(outpost.plan, schedule=schedule, saves=saves and outpost.pool.setup.is_self_contained)
-        return msgspec.json.encode(Result.of(outpost.pool.run(plan)))
+        plan = replace(running.plan, schedule=schedule, saves=saves and running.pool.can_save)
+        return msgspec.json.encode(Result.of(running.pool.run(plan)))
     finally:
         with _lock:
-            outpost.active, outpost.last_used = outpost.active - 1, time.monotonic()
+            running.active, running.last_used = running.active - 1, time.monotonic()
 
 
 async def close(check: str) -> None:
@@ -117,17 +121,17 @@ async def close(check: str) -> None:
 
 def _close_when_idle(check: str) -> None:
     """For a check that died without saying so."""
-    while check in _outposts:
+    while check in _checks:
         time.sleep(IDLE_SECONDS / 10)
         _close(check, IDLE_SECONDS)
 
 
 def _close(check: str, idle_seconds: float) -> None:
     with _lock:
-        outpost = _outposts.get(check)
-        if outpost is None or (
-            idle_seconds and (outpost.active or time.monotonic() < outpost.last_used + idle_seconds)
+        running = _checks.get(check)
+        if running is None or (
+            idle_seconds and (running.active or time.monotonic() < running.last_used + idle_seconds)
         ):
             return
-        del _outposts[check]
-    outpost.close()
+        del _checks[check]
+    running.close()

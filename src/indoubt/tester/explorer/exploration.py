@@ -9,11 +9,10 @@ from indoubt.history.record import History
 from indoubt.history.report import Skip
 from indoubt.history.schedule import Fingerprint, Schedule
 from indoubt.tester.executors.local import Result, Runs
+from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
 from indoubt.tester.explorer.frontier import Frontier, Level
 from indoubt.tester.explorer.tally import Tally
-from indoubt.tester.options import Options
-from indoubt.tester.runner.setup import Setup
 
 RANDOM_LEVELS = 3
 
@@ -22,17 +21,15 @@ MakeHistory = Callable[[Schedule, list[AnyEvent], str], History]
 
 
 class Exploration:
-    def __init__(
-        self, setup: Setup, options: Options, baseline: Baseline, tally: Tally, history: MakeHistory, progress: Progress
-    ) -> None:
+    def __init__(self, pool: Pool, baseline: Baseline, tally: Tally, history: MakeHistory, progress: Progress) -> None:
         self.tried: set[Fingerprint] = set()
         self.depth = self.left_out = 0
         self.skipped: Counter[Skip] = Counter()
-        self._options, self._baseline, self._tally = options, baseline, tally
+        setup = pool.setup
+        self._options, self._baseline, self._tally = setup.options, baseline, tally
         self._history, self._progress = history, progress
-        self._can_save = setup.is_self_contained and setup.program.is_python and baseline.plan.jumps
-        owns_clock = setup.program.is_python and not setup.cold
-        self._frontier = Frontier(setup.contract, options, baseline.history, owns_clock=owns_clock)
+        self._can_save = pool.can_save and setup.has_clock and baseline.plan.jumps
+        self._frontier = Frontier(setup.contract, setup.options, baseline.history, has_clock=setup.has_clock)
         self._regressions: dict[Fingerprint, tuple[Schedule, Result]] = {}
 
     def perform(self, runs: Runs) -> None:

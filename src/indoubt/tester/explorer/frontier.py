@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import msgspec
 
+from indoubt.history.events import FaultKind, Phase
 from indoubt.history.record import History
 from indoubt.history.report import Skip
 from indoubt.history.schedule import Fault, Fingerprint, Schedule
+from indoubt.tester.boundaries.registry import CALL_TYPES
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.explorer.points import Point, find_points
+from indoubt.tester.explorer.points import FaultPoint, find_points
 from indoubt.tester.explorer.pruning import Rejoining, state_keys
-from indoubt.tester.explorer.strikes import Strike
+from indoubt.tester.faults import FaultVariant, leaves_doubt
 from indoubt.tester.options import Options
 
 _REJOINED = 5  # less likely than any two faults that meet
@@ -24,19 +26,19 @@ _POINTS_PER_SHARD = 4
 
 class _Parent(NamedTuple):
     schedule: Schedule
-    points: list[Point]
+    points: list[FaultPoint]
     states: list[tuple[int, bytes]]
     rejoined: int | None
 
 
 class _Group(NamedTuple):
-    """Strikes at one point that are equally likely to find something."""
+    """Faults at one point that are equally likely to find something."""
 
     parent: Schedule
     address: Fault
-    strikes: list[Strike]
+    variants: list[FaultVariant]
     picks: list[int]
-    rank: int  # of the point's first strike, in the order that makes the best example
+    rank: int  # of the point's first variant, in the order that makes the best example
 
 
 class Level(NamedTuple):
@@ -47,17 +49,17 @@ class Level(NamedTuple):
 
 
 class Frontier:
-    def __init__(self, contract: Contract, options: Options, clean: History, *, owns_clock: bool) -> None:
-        self._contract, self._owns_clock = contract, owns_clock
+    def __init__(self, contract: Contract, options: Options, clean: History, *, has_clock: bool) -> None:
+        self._contract, self._has_clock = contract, has_clock
         self._prune, self._shard = "none" if options.cold else options.prune, options.shard
         self._rejoining = Rejoining(clean)
         self._parents: dict[int, _Parent] = {}
         self._states: set[bytes] = set()  # whose futures are explored, at this depth or a shallower one
-        self._strikes: dict[str, list[Strike]] = {}  # most points have the same
+        self._variants: dict[str, list[FaultVariant]] = {}  # most points have the same
 
     def extend(self, rank: int, history: History, states: list[tuple[int, str]]) -> None:
-        points = sorted(find_points(history, self._contract, self._owns_clock), key=lambda p: -len(p.strikes))
-        points = [p._replace(strikes=self._strikes.setdefault(repr(p.strikes), p.strikes)) for p in points]
+        points = sorted(find_points(history, self._contract, self._has_clock), key=lambda p: -len(p.variants))
+        points = [p._replace(variants=self._variants.setdefault(repr(p.variants), p.variants)) for p in points]
         keys = [] if self._prune == "none" else state_keys(history, states)
         self._parents[rank] = _Parent(history.schedule, points, keys, self._rejoining.first_call(history))
 
@@ -78,7 +80,7 @@ class Frontier:
             for number in numbers:
                 group = groups[at := bisect.bisect_right(starts, number) - 1]
                 pick = group.picks[number - starts[at]]
-                fault = msgspec.structs.replace(group.address, **group.strikes[pick])
+                fault = msgspec.structs.replace(group.address, **group.variants[pick])
                 schedule = Schedule(group.parent.seed, [*group.parent.faults, fault])
                 # Concurrent requests can yield the same faults in either order.
                 chosen.setdefault(schedule.fingerprint(), (schedule, group.rank + pick))
@@ -90,37 +92,42 @@ class Frontier:
         for _, parent in sorted(self._parents.items()):
             known_after = min((length for length, key in parent.states if key in self._states), default=None)
             self._states.update(key for _, key in parent.states)
-            base = sum(_unlikeliness(fault, fault.kind, fault.phase) for fault in parent.schedule.faults)
+            base = sum(_unlikeliness(_point_of(fault), fault.kind, fault.phase) for fault in parent.schedule.faults)
             for point in parent.points:
                 has_rejoined = point.is_call and parent.rejoined is not None and point.seq >= parent.rejoined
                 if known_after is not None and point.seq > known_after:
-                    skipped["same_state"] += len(point.strikes)
+                    skipped["same_state"] += len(point.variants)
                 elif has_rejoined and self._prune == "likely":
-                    skipped["rejoined"] += len(point.strikes)
+                    skipped["rejoined"] += len(point.variants)
                 else:
                     picks = defaultdict(list)
-                    for pick, strike in enumerate(point.strikes):
+                    for pick, variant in enumerate(point.variants):
                         if parent.schedule.faults or self._is_own(point, pick, len(parent.points)):
-                            own = _unlikeliness(point.address, strike["kind"], strike.get("phase"), point.is_lookup)
-                            picks[base + own + _REJOINED * has_rejoined].append(pick)
+                            own = _unlikeliness(point, variant["kind"], variant.get("phase"))
+                            picks[base + own + (_REJOINED if has_rejoined else 0)].append(pick)
                     for tier, each in picks.items():
-                        tiers[tier].append(_Group(parent.schedule, point.address, point.strikes, each, rank))
-                rank += len(point.strikes)
+                        tiers[tier].append(_Group(parent.schedule, point.address, point.variants, each, rank))
+                rank += len(point.variants)
         return tiers
 
-    def _is_own(self, point: Point, pick: int, points: int) -> bool:
+    def _is_own(self, point: FaultPoint, pick: int, points: int) -> bool:
         """A shard has some first faults, and all that follows from them. So it needs nothing from another."""
         if self._shard is None:
             return True
         number, shards = self._shard
         # The faults at one point often lead to one state, so they stay together if there are points enough.
-        mark = point.address, point.strikes[pick] if points < _POINTS_PER_SHARD * shards else None
+        mark = point.address, point.variants[pick] if points < _POINTS_PER_SHARD * shards else None
         digest = hashlib.sha256(msgspec.json.encode(mark, order="sorted")).digest()
         return int.from_bytes(digest) % shards == number - 1
 
 
-def _unlikeliness(address: Fault, kind: str, phase: str | None, is_lookup: bool = False) -> int:
+def _unlikeliness(point: FaultPoint, kind: FaultKind, phase: Phase | None) -> int:
     """A write that lands unheard of is the likeliest, and a read or a model call the least likely."""
-    if address.effect is not None:
-        return int(phase != "after" and kind != "late_commit")
-    return 1 if is_lookup or address.event not in ("http.request", "tool.call", "model.request") else 2
+    if point.address.effect is not None:
+        return int(not leaves_doubt(kind, phase))
+    return 2 if point.is_call and not point.is_lookup else 1
+
+
+def _point_of(fault: Fault) -> FaultPoint:
+    is_call = any(each.event == fault.event and each.is_request for each in CALL_TYPES)
+    return FaultPoint(fault, [], 0, is_call)

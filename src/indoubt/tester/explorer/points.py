@@ -2,11 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple, cast, get_args
+
+from msgspec.structs import replace
 
 from indoubt.history.events import (
     AnyEvent,
     BranchJoin,
+    EventName,
     FaultFired,
     Outbound,
     RunEnd,
@@ -15,20 +18,25 @@ from indoubt.history.events import (
     WorkerStart,
 )
 from indoubt.history.record import History
-from indoubt.history.schedule import EventName, Fault
+from indoubt.history.schedule import Fault
+from indoubt.tester.boundaries.registry import type_of
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.explorer.strikes import Strike, strikes_at
+from indoubt.tester.faults import FaultVariant, Point, variants_at
+
+_EVENT_NAMES = frozenset(get_args(EventName))
 
 
-class Point(NamedTuple):
+class FaultPoint(NamedTuple):
+    """An event's address, and the faults that are worth trying there."""
+
     address: Fault  # all but the kind, phase and status
-    strikes: list[Strike]
+    variants: list[FaultVariant]
     seq: int
     is_call: bool = False
     is_lookup: bool = False
 
 
-def find_points(history: History, contract: Contract, owns_clock: bool) -> Iterator[Point]:
+def find_points(history: History, contract: Contract, has_clock: bool) -> Iterator[FaultPoint]:
     events = history.events
     last_struck = max((event.target for event in events if isinstance(event, FaultFired)), default=0)
     identities = defaultdict(set)
@@ -47,20 +55,20 @@ def find_points(history: History, contract: Contract, owns_clock: bool) -> Itera
     )
     for event in events:
         ordinals.count(event)
-        if event.seq <= last_struck:
+        if event.seq <= last_struck or event.name not in _EVENT_NAMES:
             continue
-        strikes = strikes_at(event, contract, owns_clock=owns_clock)
+        variants = variants_at(Point(event, type_of(event), contract, has_clock))
         if can_redeliver and event is exits[-1]:
-            strikes = [{"kind": "crash"}]
+            variants = [{"kind": "crash"}]
         if isinstance(event, Outbound):
             # By identity where there are several, so that a race cannot move the fault to another write.
             by_identity = bool(event.identity) and len(identities[event.route]) > 1
-            yield Point(ordinals.address(event, by_identity), strikes, event.seq, True, event.role == "lookup")
-        elif strikes:
+            yield FaultPoint(ordinals.address(event, by_identity), variants, event.seq, True, event.role == "lookup")
+        elif variants:
             branch = event.branch if isinstance(event, BranchJoin) else None
             name = cast(EventName, event.name)
             address = Fault(event=name, ordinal=ordinals.of[name, branch], kind="crash", branch=branch)
-            yield Point(address, strikes, event.seq, is_call=name == "model.request")
+            yield FaultPoint(address, variants, event.seq, is_call=name == "model.request")
 
 
 class _Ordinals:
@@ -78,9 +86,10 @@ class _Ordinals:
         identity = request.identity if by_identity else None
         ordinal = self.of[self._group(request), identity and frozenset(identity.items())]
         effect, route = (request.effects[0], None) if request.role == "write" else (None, request.route)
+        address = Fault(event=cast(EventName, request.name), ordinal=ordinal, kind="crash", effect=effect)
         if isinstance(request, ToolCall):
-            return Fault(event="tool.call", ordinal=ordinal, kind="crash", effect=effect, tool=route, identity=identity)
-        return Fault(event="http.request", ordinal=ordinal, kind="crash", effect=effect, route=route, identity=identity)
+            return replace(address, tool=route, identity=identity)
+        return replace(address, route=route, identity=identity)
 
     @staticmethod
     def _group(request: Outbound) -> object:

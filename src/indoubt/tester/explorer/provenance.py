@@ -17,20 +17,18 @@ def digest_file(path: Path) -> str:
 
 def describe_agent(setup: Setup, sources: Iterable[str], tool_schemas: dict[str, Any]) -> Provenance:
     contract = setup.contract
-    programs = [setup.program, *(setup.resolve(server.command) for server in contract.mcp.values())]
-    named = [Path(word) for program in programs for word in program.command]
-    copied = [path for pattern in contract.agent.files for path in contract.folder.glob(pattern)]
-    paths = {*map(Path, sources), *copied, *(path for path in named if path.is_relative_to(contract.folder))}
+    words = (word for program in setup.programs for word in program.command)
+    named = [Path(os.path.normpath(contract.folder / word)) for word in words]
+    listed = [path for pattern in contract.agent.files for path in contract.folder.glob(pattern)]
+    paths = {*map(Path, sources), *listed, *(path for path in named if path.is_relative_to(contract.folder))}
     environment = Path(setup.program.command[0]).parent.parent
-    installed = sorted(environment.glob("lib/python*/site-packages/*.dist-info")) if setup.program.is_python else []
     return Provenance(
         contract=digest_file(contract.path) if contract.path else None,
         sources={
             os.path.relpath(path, contract.folder): digest_file(path)
             for path in sorted(paths)
-            if path.is_file() and not path.is_relative_to(environment / "bin")
+            if os.path.isfile(path) and not path.is_relative_to(environment / "bin")
         },
-        versions={"indoubt": __version__}
-        | {name: version for name, _, version in (path.stem.rpartition("-") for path in installed)},
+        versions={"indoubt": __version__} | setup.program.runtime.library_versions(),
         tool_schemas=tool_schemas,
     )

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from indoubt.checker import grade
-from indoubt.common.inputs import InputError, read_text
+from indoubt.common.inputs import InputError, read_text, refuse_newer
 from indoubt.history.record import MAX_HISTORY_BYTES, History, Provenance
 from indoubt.history.report import Report
 from indoubt.history.schedule import Origin, Schedule
@@ -53,10 +53,9 @@ def read_receipt(path: Path) -> CheckReceipt:
         receipt = msgspec.json.decode(read_text(path, MAX_HISTORY_BYTES), type=CheckReceipt)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path}: not a whole receipt: {error}") from None
-    if receipt.options.pop("shrinks", None):  # as 0.1.0 wrote it, which pruned nothing
-        receipt.options["prune"] = "none"
-    if receipt.version > RECEIPT_VERSION or not receipt.options.keys() <= set(_KEPT_OPTIONS):
-        raise InputError(f"{path}: it is from a newer indoubt; upgrade to read it")
+    refuse_newer(receipt.version, RECEIPT_VERSION, f"{path}: version")
+    if unknown := sorted(receipt.options.keys() - set(_KEPT_OPTIONS)):
+        raise InputError(f"{path}: this indoubt has no option {unknown[0]!r}; run the check again for a new receipt")
     return receipt
 
 

@@ -1,42 +1,34 @@
 """From `indoubt.toml`, or a command line, to a contract that is known to make sense."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, defstruct
 
 from indoubt.common.inputs import InputError, convert_table, read_toml, refuse_newer
-from indoubt.tester.contract.model import (
-    Agent,
-    Claims,
-    Contract,
-    Effect,
-    Job,
-    McpServer,
-    Model,
-    Network,
-    Service,
-    Workflow,
-)
-from indoubt.tester.inputs.validate import VARIABLE, validate
+from indoubt.tester.boundaries.registry import BOUNDARIES
+from indoubt.tester.contract.model import Agent, Claims, Contract, DeclaredJob, Effect, Network, Workflow
+from indoubt.tester.contract.values import VARIABLE, read_named
+from indoubt.tester.inputs import effects, validate
 
 CONTRACT_NAME = "indoubt.toml"
 CONTRACT_VERSION = 1
-MAX_SERVICES = 100
 
-
-class _Document(Struct, kw_only=True):
-    version: int = CONTRACT_VERSION
-    agent: Annotated[dict[str, Any], Meta(examples=['[agent] with command = ["python", "agent.py"]'])]
-    services: Annotated[dict[str, Any], Meta(max_length=MAX_SERVICES)] = {}
-    mcp: Annotated[dict[str, Any], Meta(max_length=MAX_SERVICES)] = {}
-    effects: Annotated[dict[str, Any], Meta(examples=['[effects.refund] with request = "POST /refunds"'])] = {}
-    model: dict[str, Any] | None = None
-    workflow: dict[str, Any] | None = None
-    jobs: dict[str, Any] = {}
-    claims: dict[str, Any] = {}
-    network: dict[str, Any] = {}
+_WITH_TABLES = [boundary for boundary in BOUNDARIES if boundary.TABLE_TYPE is not None]
+_Document: Any = defstruct(
+    "_Document",
+    [
+        ("version", int, CONTRACT_VERSION),
+        ("agent", Annotated[dict[str, Any], Meta(examples=['[agent] with command = ["python", "agent.py"]'])]),
+        *((boundary.TABLE, dict[str, Any] | None, None) for boundary in _WITH_TABLES),
+        ("effects", Annotated[dict[str, Any], Meta(examples=['[effects.refund] with request = "POST /refunds"'])], {}),
+        ("workflow", dict[str, Any] | None, None),
+        *((name, dict[str, Any], {}) for name in ("jobs", "claims", "network")),
+    ],
+    kw_only=True,
+)
 
 
 def load_contract(path: Path) -> Contract:
@@ -60,26 +52,31 @@ def contract_for_command(command: Sequence[str], variables: Sequence[str], folde
 
 
 def build_contract(tables: dict[str, Any], folder: Path, path: Path | None) -> Contract:
-    refuse_newer(tables.get("version"), CONTRACT_VERSION)
-    document = convert_table(_Document, tables, "")
-    contract = Contract(
-        folder=folder,
-        path=path,
-        agent=convert_table(Agent, document.agent, "agent"),
-        services={name: _named(Service, "services", name, table) for name, table in document.services.items()},
-        mcp={name: _named(McpServer, "mcp", name, table) for name, table in document.mcp.items()},
-        effects={name: _named(Effect, "effects", name, table) for name, table in document.effects.items()},
-        model=None if document.model is None else convert_table(Model, document.model, "model"),
-        workflow=None if document.workflow is None else convert_table(Workflow, document.workflow, "workflow"),
-        jobs={name: _named(Job, "jobs", name, table) for name, table in document.jobs.items()},
-        claims=convert_table(Claims, document.claims, "claims"),
-        network=convert_table(Network, document.network, "network"),
-    )
-    validate(contract)
+    contract = read_tables(tables, folder, path)
+    if not (contract.owners or contract.effects or (contract.workflow and contract.workflow.ledger)):
+        raise InputError('services: missing; add it, such as [services.shop] with env = "SHOP_URL"')
     return contract
 
 
-def _named(shape: Any, section: str, name: str, table: object) -> Any:
-    if not isinstance(table, dict):
-        raise InputError(f"{section}.{name}: expected a table; each entry needs a name, as in [{section}.NAME]")
-    return convert_table(shape, table, f"{section}.{name}")
+def read_tables(tables: dict[str, Any], folder: Path, path: Path | None) -> Contract:
+    """It may have nothing to test yet."""
+    refuse_newer(tables.get("version"), CONTRACT_VERSION)
+    document = convert_table(_Document, tables, "")
+    given = {boundary: table for boundary in _WITH_TABLES if (table := getattr(document, boundary.TABLE)) is not None}
+    own_tables = {boundary.TABLE: boundary.read_table(table) for boundary, table in given.items()}
+    contract = Contract(
+        folder=folder,
+        path=path,
+        agent=validate.normalise_agent(convert_table(Agent, document.agent, "agent"), folder),
+        tables=own_tables,
+        owners=validate.find_owners(own_tables),
+        workflow=None if document.workflow is None else convert_table(Workflow, document.workflow, "workflow"),
+        jobs=read_named(DeclaredJob, "jobs", document.jobs, None),
+        claims=validate.check_claims(convert_table(Claims, document.claims, "claims")),
+        network=validate.normalise_network(convert_table(Network, document.network, "network")),
+    )
+    declared = read_named(Effect, "effects", document.effects, None)
+    contract = replace(contract, effects=effects.normalise_effects(declared, contract))
+    validate.check_workflow(contract)
+    validate.check_endpoints(contract)
+    return contract

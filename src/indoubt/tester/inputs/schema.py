@@ -3,28 +3,29 @@
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from indoubt.tester.contract.model import Agent, Claims, Effect, Job, McpServer, Model, Network, Service, Workflow
+from indoubt.tester.boundaries.registry import BOUNDARIES
+from indoubt.tester.contract.model import Agent, Claims, DeclaredJob, Effect, Network, Workflow
 
-
-class ContractFile(Struct, kw_only=True):
-    """An indoubt.toml."""
-
-    version: int = 1
-    agent: Agent
-    services: dict[str, Service] = {}
-    mcp: dict[str, McpServer] = {}
-    effects: dict[str, Effect] = {}
-    model: Model | None = None
-    workflow: Workflow | None = None
-    jobs: dict[str, Job] = {}
-    claims: Claims | None = None
-    network: Network | None = None
+_ContractFile = msgspec.defstruct(
+    "ContractFile",
+    [
+        ("version", int, 1),
+        ("agent", Agent),
+        *((each.TABLE, each.TABLE_TYPE | None, None) for each in BOUNDARIES if each.TABLE_TYPE is not None),
+        ("effects", dict[str, Effect], {}),
+        ("workflow", Workflow | None, None),
+        ("jobs", dict[str, DeclaredJob], {}),
+        ("claims", Claims | None, None),
+        ("network", Network | None, None),
+    ],
+    namespace={"__doc__": "An indoubt.toml."},
+    kw_only=True,
+)
 
 
 def contract_schema() -> dict[str, Any]:
-    schema = msgspec.json.schema(ContractFile)
+    schema = msgspec.json.schema(_ContractFile)
     for table in schema["$defs"].values():
         table["additionalProperties"] = False
         for field in table["properties"].values():

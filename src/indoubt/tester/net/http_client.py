@@ -1,4 +1,4 @@
-"""One HTTP request to a server inside the lane, which may need the reactor in order to answer."""
+"""One HTTP request to a server inside the sandbox, which may need the reactor in order to answer."""
 
 import socket
 from collections.abc import Callable
@@ -14,12 +14,14 @@ _OF_ONE_HOP = ("connection", "content-length", "transfer-encoding", "accept-enco
 
 
 class Exchange:
-    def __init__(self, reactor: Reactor, line: socket.socket, request: Request, on_progress: Callable[[bytes], None]):
+    def __init__(
+        self, reactor: Reactor, connection: socket.socket, request: Request, on_progress: Callable[[bytes], None]
+    ):
         """`on_progress` gets the response's raw bytes as they come, once they have been parsed."""
         self.status: int | None = None
         self.body = bytearray()
         self.is_complete = False
-        self.pipe = Pipe.over(reactor, line, self._receive)
+        self.pipe = Pipe.over(reactor, connection, self._receive)
         self._on_progress = on_progress
         self._parser = h11.Connection(h11.CLIENT)
         headers = [(name, value) for name, value in request.headers.items() if name.lower() not in _OF_ONE_HOP]

@@ -2,16 +2,12 @@
 
 import os
 import socket
-import ssl
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 
 from indoubt.tester.net.reactor import Reactor
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
-
-_TLS_HANDSHAKE = b"\x16"
 
 
 class Pipe:
@@ -30,10 +26,10 @@ class Pipe:
         reactor.pipes.add(self)
 
     @classmethod
-    def over(cls, reactor: Reactor, line: socket.socket, on_data: Callable[[bytes], None]) -> "Pipe":
-        if line.family != socket.AF_UNIX:
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        descriptor = line.detach()
+    def over(cls, reactor: Reactor, connection: socket.socket, on_data: Callable[[bytes], None]) -> "Pipe":
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        descriptor = connection.detach()
         return cls(reactor, descriptor, descriptor, on_data)
 
     def send(self, data: bytes = b"", *, then_close: bool = False) -> None:
@@ -48,8 +44,8 @@ class Pipe:
         self.is_closed = True
         self._reactor.pipes.discard(self)
         if reset and self._reader == self._writer:
-            with socket.socket(fileno=os.dup(self._reader)) as line:
-                line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            with socket.socket(fileno=os.dup(self._reader)) as connection:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         for descriptor in {self._reader, self._writer}:
             self._reactor.forget(descriptor)
             os.close(descriptor)
@@ -99,33 +95,3 @@ class Lines:
         if not data or len(self._partial) > MAX_MESSAGE_BYTES:
             self._partial.clear()
             self._on_line(None)
-
-
-class MaybeTls:
-    """Speaks TLS if the client's first byte does."""
-
-    def __init__(self, context: Callable[[], ssl.SSLContext] | None) -> None:
-        self._context = context
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session: ssl.SSLObject | None = None
-
-    def decode(self, data: bytes) -> bytes:
-        """Raises ssl.SSLError. Follow it with `encode`, which gives out the handshake's own messages."""
-        if self._context is not None and data[:1] == _TLS_HANDSHAKE:
-            self._session = self._context().wrap_bio(self._incoming, self._outgoing, server_side=True)
-        self._context = None
-        if self._session is None:
-            return data
-        self._incoming.write(data)
-        plain = bytearray()
-        with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
-            while part := self._session.read(1 << 16):
-                plain += part
-        return bytes(plain)
-
-    def encode(self, data: bytes = b"") -> bytes:
-        if self._session is None:
-            return data
-        if data:
-            self._session.write(data)
-        return self._outgoing.read()

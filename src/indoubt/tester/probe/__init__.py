@@ -1,4 +1,4 @@
-"""What runs inside the agent's own interpreter, which may be older than ours and need not have indoubt.
+"""What runs inside the sandbox, in the agent's own interpreter. That may be older than ours, and need not have indoubt.
 
 So: the standard library only, relative imports only, and nothing newer than Python 3.9.
 """

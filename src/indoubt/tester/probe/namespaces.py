@@ -1,163 +1,112 @@
-"""Linux namespaces for a keeper and its workers: a network with nothing on it, and a scratch layer over the project."""
+"""Linux namespaces for a sandbox: a network with nothing on it, and files that are read-only or private."""
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import os
-import shutil
 import socket
 import stat
 import struct
-import sys
 from contextlib import suppress
 
+from .libc import call
+from .orders import Open
+
 _NEW_MOUNTS, _NEW_USER, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
-_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
-_DETACH = 2
-_SET_PARENT_DEATH_SIGNAL, _SET_SUBREAPER = 1, 36
-_SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 0x1
-_ATTACH_FILTER = 26
+_BIND, _RECURSIVE, _PRIVATE, _DETACH = 0x1000, 0x4000, 0x40000, 2
+_MOUNT_SETATTR, _CURRENT_FOLDER, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
+_SET_FLAGS, _UP = 0x8914, 0x1
 _CAPABILITY_VERSION = 0x20080522
 
-_libc = ctypes.CDLL(None, use_errno=True)
 
-
-def _call(name: str, *args: object) -> None:
-    if getattr(_libc, name)(*(os.fsencode(arg) if isinstance(arg, str) else arg for arg in args)) != 0:
-        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
-
-
-def _mount(source: str | None, target: str, flags: int, kind: str | None = None, options: str | None = None) -> None:
-    _call("mount", source, target, kind, ctypes.c_ulong(flags), options)
-
-
-def adopt_orphans() -> None:
-    if sys.platform == "linux":
-        _call("prctl", _SET_SUBREAPER, ctypes.c_ulong(1))
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        _call("prctl", _SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(9))
-
-
-def drop_capabilities() -> None:
-    """A fork, unlike an exec, keeps the powers that came with the user namespace."""
-    if os.getuid() != 0:
-        _call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
-
-
-def isolate(private: str, hosts: dict[str, str], allowed: list[str]) -> None:
-    """Leave the machine's network. `hosts` gives the local address that each allowed name is to have."""
-    if sys.platform != "linux":
-        raise OSError("namespaces need Linux")
-    outside_sockets = _socket_files()
+def isolate(order: Open) -> None:
+    """Leave the machine's network, and make all its files read-only."""
+    scratch = os.path.dirname(order.folder)
+    outside_sockets = _socket_files() - set(order.allowed_sockets)
     user, group = os.getuid(), os.getgid()
     try:
-        _call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
+        call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
     except PermissionError:
-        _call("unshare", _NEW_NETWORK | _NEW_MOUNTS | _NEW_USER)
+        call("unshare", _NEW_NETWORK | _NEW_MOUNTS | _NEW_USER)
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
             _write(f"/proc/self/{name}", text)
-    _mount(None, "/", _RECURSIVE | _PRIVATE)
+    call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
 
-    _raise_loopback(hosts)
-
-    # A socket file is reachable from any network namespace: a database's, Docker's, the resolver's.
-    for path in outside_sockets - {os.path.realpath(path) for path in allowed}:
+    # A socket file is reachable from any network namespace, and a fork server loads libraries without the filter.
+    for path in outside_sockets:
         with suppress(OSError):
-            if stat.S_ISSOCK(os.stat(path).st_mode) and not path.startswith(os.path.dirname(private) + os.sep):
-                _mount(os.devnull, path, _BIND)
+            if stat.S_ISSOCK(os.stat(path).st_mode) and not path.startswith(scratch + os.sep):
+                _bind(os.devnull, path)
 
-    names = "".join(f"{address} {name}\n" for name, address in hosts.items())
+    names = "".join(f"{address} {name}\n" for name, address in order.hosts.items())
     replacements = {
         "hosts": f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost\n{names}",
         "resolv.conf": "nameserver 127.0.0.1\n",
     }
     for name, text in replacements.items():
         if os.path.exists(f"/etc/{name}"):
-            _write(os.path.join(private, name), text)
-            _mount(os.path.join(private, name), f"/etc/{name}", _BIND)
+            _write(os.path.join(order.folder, name), text)
+            _bind(os.path.join(order.folder, name), f"/etc/{name}")
+
+    _bind(scratch, scratch)
+    _set_read_only("/", is_read_only=True)
+    _set_read_only(scratch, is_read_only=False)
+    for path in order.writable:
+        with suppress(OSError):  # it is no mount of its own, or was read-only to begin with
+            _set_read_only(path, is_read_only=False)
+    _furnish(order)
 
 
-def isolate_copy(private: str, own_folder: str, hosts: dict[str, str]) -> None:
-    """In a fork of an isolated keeper: a network and a folder of its own, at the very same ports and paths."""
-    _call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
-    _raise_loopback(hosts)
-    _mount(own_folder, private, _BIND)
+def isolate_copy(template: Open, order: Open) -> None:
+    """In a fork of an isolated process: a network and files of its own, at the very same ports and paths."""
+    os.chdir("/")
+    call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
+    for folder in sorted(template.overlays, reverse=True):
+        call("umount2", folder, _DETACH)
+    _furnish(order)
 
 
-def _raise_loopback(hosts: dict[str, str]) -> None:
+def drop_capabilities() -> None:
+    """A fork, unlike an exec, keeps the powers that came with the user namespace."""
+    if os.getuid() != 0:
+        call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
+
+
+def _furnish(order: Open) -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-        for number, address in enumerate(hosts.values()):
-            if not address.startswith("127."):
-                request = struct.pack("16sH2x4s16x", b"lo:%d" % number, socket.AF_INET, socket.inet_aton(address))
-                fcntl.ioctl(control, _SET_ADDRESS, request)
+    _bind(order.folder, order.seen_folder)
+    os.chdir(order.folder)
+    # By descriptor, since an earlier overlay may cover the path, and a comma in it would be read as a separator.
+    lowers = [os.open(folder, os.O_PATH) for folder in order.overlays]
+    kept = [os.path.dirname(order.folder), *filter(os.path.exists, order.allowed_sockets)]
+    covered = {path: os.open(path, os.O_PATH) for path in kept if _is_beneath(path, order.overlays)}
+    for number, folder in sorted(enumerate(order.overlays), key=lambda numbered: numbered[1]):
+        options = f"lowerdir=/proc/self/fd/{lowers[number]},upperdir=upper-{number},workdir=work-{number}"
+        call("mount", "overlay", folder, "overlay", 0, options if _is_real_root() else f"{options},userxattr")
+    for path, descriptor in covered.items():
+        _bind(f"/proc/self/fd/{descriptor}", path)
+    for descriptor in (*lowers, *covered.values()):
+        os.close(descriptor)
 
 
-def listen_for_refusals() -> socket.socket:
-    """Receives each TCP packet that refuses a connection, which tells what any program tried to reach."""
-    load_byte, load_word, if_equal, finish = 0x30, 0x20, 0x15, 0x06
-    flags_at, sequence_at, reset_and_ack = 33, 24, 0x14
-    program = [
-        (load_byte, 0, 0, flags_at),
-        (if_equal, 0, 3, reset_and_ack),
-        (load_word, 0, 0, sequence_at),
-        (if_equal, 0, 1, 0),
-        (finish, 0, 0, 40),
-        (finish, 0, 0, 0),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    refusals = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
-    refusals.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
-    return refusals
+def _is_beneath(path: str, folders: list[str]) -> bool:
+    return any(path.startswith(folder + os.sep) for folder in folders)
 
 
-class ProjectLayer:
-    """Each run may write beside its script, and the real files stay as they are."""
+def _is_real_root() -> bool:
+    with open("/proc/self/uid_map") as mapping:
+        return mapping.read().split() == ["0", "0", str(2**32 - 1)]
 
-    def __init__(self, project: str, private: str) -> None:
-        self._project = project
-        self._private = private
-        self._layers = 0
 
-    def lay(self) -> None:
-        """Where the kernel refuses an overlay, the folder is made read-only instead."""
-        os.chdir(self._private)
-        if self._layers:
-            _call("umount2", self._project, _DETACH)
-            shutil.rmtree(f"layers/{self._layers}", ignore_errors=True)
-        self._layers += 1
-        # Left as they are: our own folder, and a virtual environment, which would lose its bytecode with every run.
-        inside = [path for path in (self._private, sys.prefix) if path.startswith(self._project + os.sep)]
-        kept = {path: os.open(path, os.O_PATH) for path in inside}
-        if not self._mount_overlay():
-            _mount(self._project, self._project, _BIND | _RECURSIVE)
-            locked = os.statvfs(self._project).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
-            _mount(None, self._project, _BIND | _REMOUNT | _READ_ONLY | locked)
-        for path, descriptor in kept.items():
-            _mount(f"/proc/self/fd/{descriptor}", path, _BIND | _RECURSIVE)
-            os.close(descriptor)
+def _bind(source: str, target: str) -> None:
+    call("mount", source, target, None, _BIND | _RECURSIVE, None)
 
-    def was_written(self) -> bool:
-        return bool(os.listdir(os.path.join(self._private, f"layers/{self._layers}/upper")))
 
-    def _mount_overlay(self) -> bool:
-        layer = f"layers/{self._layers}"
-        for part in ("upper", "work"):
-            os.makedirs(f"{layer}/{part}")
-        # By descriptor, because a comma or colon in the path would be read as a separator.
-        lower = os.open(self._project, os.O_PATH)
-        options = f"lowerdir=/proc/self/fd/{lower},upperdir={layer}/upper,workdir={layer}/work"
-        try:
-            _mount("overlay", self._project, 0, "overlay", options + (",userxattr" if os.getuid() else ""))
-        except OSError:
-            return False
-        finally:
-            os.close(lower)
-        return True
+def _set_read_only(path: str, *, is_read_only: bool) -> None:
+    """Set for all the mounts beneath too, and cleared for this one alone."""
+    change = struct.pack("4Q", _READ_ONLY, 0, 0, 0) if is_read_only else struct.pack("4Q", 0, _READ_ONLY, 0, 0)
+    call("syscall", _MOUNT_SETATTR, _CURRENT_FOLDER, path, _AT_RECURSIVE if is_read_only else 0, change, len(change))
 
 
 def _socket_files() -> set[str]:

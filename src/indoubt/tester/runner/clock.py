@@ -2,19 +2,22 @@
 
 import mmap
 import os
-import socket
 import struct
 import time
 from contextlib import suppress
 
+from indoubt.tester.probe.protocol import Waiting
+
+_OWN_TIMER = Waiting(pid=0, descriptor=0, pipe=0, deadline=0.0)
+
 
 class RunClock:
-    def __init__(self, shared_offset: mmap.mmap, link: socket.socket, shift_seconds: float) -> None:
+    """Real time plus an offset, which the workers read from shared memory."""
+
+    def __init__(self, shared_offset: mmap.mmap, shift_seconds: float) -> None:
         self._shared_offset = shared_offset
-        self._link = link
-        self._bells = os.path.join(os.path.dirname(link.getsockname()), "bells")
         self._offset = self.skipped = 0.0
-        self._deadlines: dict[str, float] = {}  # by the name of the waiting thread's bell
+        self._sleepers: dict[int, Waiting] = {}  # by their pipes, with deadlines on this clock
         self.advance(shift_seconds)
         self._start = time.monotonic() + shift_seconds
 
@@ -36,33 +39,40 @@ class RunClock:
         # One aligned store; struct.pack_into would zero the bytes first, and a worker could read that.
         self._shared_offset[:] = struct.pack("d", self._offset)
 
-    def add_sleeper(self, bell: str, monotonic_deadline: float) -> None:
-        self._deadlines[bell] = monotonic_deadline - self._start + 1e-6
+    def add_sleeper(self, waiting: Waiting) -> None:
+        self._sleepers[waiting.pipe] = waiting._replace(deadline=waiting.deadline - self._start + 1e-6)
 
     def set_timer(self, seconds: float) -> None:
         """Make this moment one that the clock may jump to, as if a thread slept until then."""
-        self._deadlines["self.timer"] = self.now() + seconds
+        self._sleepers[_OWN_TIMER.pipe] = _OWN_TIMER._replace(deadline=self.now() + seconds)
 
-    def remove_sleeper(self, bell: str) -> None:
-        self._deadlines.pop(bell, None)
+    def remove_sleeper(self, pipe: int) -> None:
+        self._sleepers.pop(pipe, None)
 
     def forget_dead_sleepers(self) -> None:
-        """A bell's name starts with its process's id."""
-        self._deadlines = {
-            bell: due for bell, due in self._deadlines.items() if os.path.exists(f"/proc/{bell.partition('.')[0]}")
-        }
+        self._sleepers = {pipe: each for pipe, each in self._sleepers.items() if os.path.exists(f"/proc/{each.pid}")}
 
     def first_waking(self) -> float | None:
-        return min(self._deadlines.values(), default=None)
+        return min((each.deadline for each in self._sleepers.values()), default=None)
 
     def last_waking(self) -> float | None:
-        return max(self._deadlines.values(), default=None)
+        return max((each.deadline for each in self._sleepers.values()), default=None)
 
     def wake_due(self) -> bool:
         now = self.now()
-        due = [bell for bell, deadline in self._deadlines.items() if deadline <= now]
-        for bell in due:
-            del self._deadlines[bell]
+        due = [each for each in self._sleepers.values() if each.deadline <= now]
+        for sleeper in due:
+            del self._sleepers[sleeper.pipe]
             with suppress(OSError):  # its process may be gone
-                self._link.sendto(b"!", f"{self._bells}/{bell}")
+                _ring(sleeper)
         return bool(due)
+
+
+def _ring(sleeper: Waiting) -> None:
+    path = f"/proc/{sleeper.pid}/fd/{sleeper.descriptor}"
+    if os.readlink(path) == f"pipe:[{sleeper.pipe}]":  # the descriptor may by now be a file's
+        pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(pipe, b"!")
+        finally:
+            os.close(pipe)

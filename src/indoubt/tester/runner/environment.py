@@ -2,16 +2,21 @@
 
 import os
 import site
-from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import indoubt.tester.probe
 from indoubt.tester.contract.model import Contract
+from indoubt.tester.probe.protocol import BYTECODE_VARIABLE, SETTINGS_VARIABLE, Settings, encode
+from indoubt.tester.runner.setup import Setup
+from indoubt.tester.runner.shims import relay_command, write_shims
+from indoubt.tester.runtimes.generic import Runtime
+from indoubt.tester.sandbox.sandbox import Sandbox
+from indoubt.tester.sandbox.workspace import Workspace
 
 PASSED_ON = (
     *("PATH", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "USER", "LOGNAME"),
     *("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONHOME", "NODE_PATH", "JAVA_HOME", "LD_LIBRARY_PATH"),
+    *("UV_PROJECT_ENVIRONMENT", "UV_PYTHON", "PYENV_VERSION"),
 )
 
 _QUIET = {
@@ -26,18 +31,72 @@ _QUIET = {
     "HAYSTACK_TELEMETRY_ENABLED": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "true",
     "DO_NOT_TRACK": "1",
+    "npm_config_update_notifier": "false",
+    "UV_OFFLINE": "1",
 }
+# Launchers find their interpreters under the user's home, and a run has a home of its own.
+_TOOL_FOLDERS = {
+    "UV_PYTHON_INSTALL_DIR": ".local/share/uv/python",
+    "PYENV_ROOT": ".pyenv",
+    "ASDF_DATA_DIR": ".asdf",
+    "VOLTA_HOME": ".volta",
+    "RUSTUP_HOME": ".rustup",
+}
+_TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE")
 _BOOT_FOLDER = Path(indoubt.tester.probe.__file__).parent / "boot"
+_FORKED_HASH_SEED = "0"
 
 
-def base_variables(contract: Contract, home: Path, temporary: Path) -> dict[str, str]:
+def init_launch(setup: Setup, workspace: Workspace) -> tuple[list[str], dict[str, str]]:
+    """The interpreter of a sandbox's first process, and its variables."""
+    variables = {"PYTHONHASHSEED": _FORKED_HASH_SEED} | _base_variables(setup.contract, workspace)
+    if not setup.can_fork:
+        variables.pop("PYTHONHOME", None)
+    return (setup.program.runtime if setup.can_fork else Runtime()).init_interpreter, variables
+
+
+def worker_variables(setup: Setup, sandbox: Sandbox, authority: Path | None) -> dict[str, str]:
+    workspace = sandbox.workspace
+    variables = _base_variables(setup.contract, workspace)
+    for endpoint in setup.endpoints:
+        for name, value in endpoint.variables.items():
+            variables[name] = value.replace("{port}", str(sandbox.port_of(endpoint.name)))
+    if authority is not None:
+        variables |= dict.fromkeys(_TRUST_VARIABLES, str(authority))
+    if setup.stdio_servers and not setup.program.runtime.has_probe:
+        shims = write_shims(setup.stdio_servers, sandbox)
+        variables["PATH"] = f"{shims}{os.pathsep}{variables.get('PATH', os.defpath)}"
+    settings = Settings(
+        folder=workspace.seen_folder,
+        project=str(setup.contract.folder),
+        workdir=workspace.workdir,
+        has_clock=not setup.options.cold,
+        entry_packages=[package for program in setup.programs if (package := program.runtime.entry_package)],
+        authority=None if authority is None else str(authority),
+        hosts=sorted({host for endpoint in setup.endpoints if endpoint.has_tls for host, _ in endpoint.addresses}),
+        functions=setup.functions,
+        framework_hooks=[hook for needs in setup.needs.values() for hook in needs.framework_hooks],
+        # Each is known by the last word of its command, since the agent may spell the rest differently.
+        stdio_servers={name: os.path.basename(words[-1]) for name, words in setup.stdio_servers.items()},
+        relay=relay_command(workspace),
+    )
+    return variables | {SETTINGS_VARIABLE: encode(settings).decode()}
+
+
+def _base_variables(contract: Contract, workspace: Workspace) -> dict[str, str]:
     variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    for name, usual in _TOOL_FOLDERS.items():
+        if os.path.isdir(folder := os.environ.get(name) or os.path.expanduser(f"~/{usual}")):
+            variables[name] = folder
+    if _has_environment(contract.folder):
+        variables["UV_NO_SYNC"] = "1"  # or `uv run` would reinstall a project whose copy is at another path
     variables |= _QUIET | {
-        "HOME": str(home),
-        "PWD": str(home),
-        "TMPDIR": str(temporary),
+        "HOME": workspace.home,
+        "PWD": workspace.workdir,
+        "TMPDIR": workspace.temporary,
         "PYTHONUSERBASE": site.getuserbase(),  # or the new HOME would hide `pip install --user`
         "PYTHONUNBUFFERED": "1",  # a claim is judged as of when it is printed
+        BYTECODE_VARIABLE: workspace.bytecode_folder,
         **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "indoubt-stand-in"),
     }
     variables |= contract.agent.env
@@ -47,23 +106,6 @@ def base_variables(contract: Contract, home: Path, temporary: Path) -> dict[str,
     return variables | {"PYTHONPATH": os.pathsep.join([str(_BOOT_FOLDER), *paths])}
 
 
-def address_variables(
-    contract: Contract, urls: dict[str, str], model_url: str, proxy_url: str | None, direct: Iterable[str]
-) -> dict[str, str]:
-    proxies = {}
-    if proxy_url is not None:
-        no_proxy = ",".join(["127.0.0.1", "localhost", *direct])
-        proxies = {"HTTP_PROXY": proxy_url, "HTTPS_PROXY": proxy_url, "NO_PROXY": no_proxy}
-    return {
-        **proxies,
-        **{name.lower(): value for name, value in proxies.items()},
-        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{model_url}/v1"),
-        **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), model_url),
-        **{service.env: urls[name] for name, service in contract.services.items() if service.env},
-        **{mcp.env: urls[name] + urlsplit(mcp.url or "").path for name, mcp in contract.mcp.items() if mcp.env},
-    }
-
-
-def trust_variables(authority: Path) -> dict[str, str]:
-    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE")
-    return dict.fromkeys(names, str(authority))
+def _has_environment(project: Path) -> bool:
+    roots = (folder for folder in (project, *project.parents) if (folder / "pyproject.toml").is_file())
+    return any((root / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv") / "pyvenv.cfg").is_file() for root in roots)

@@ -1,59 +1,64 @@
 """Takes in what the probe reports from inside the workers."""
 
-import json
-import os
-import socket
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
+from indoubt.common.inputs import suggest
+from indoubt.tester.boundaries.learning import Observations
+from indoubt.tester.probe import protocol
 from indoubt.tester.runner.clock import RunClock
-from indoubt.tester.sandbox.network_guard import Gate
-from indoubt.tester.sandbox.sandbox import Chore
+from indoubt.tester.sandbox.sandbox import Sandbox
+
+PreloadTask = tuple[Any, ...]
 
 
 class Notes:
+    """Those of one run."""
+
     def __init__(
-        self, link: socket.socket, clock: RunClock, gate: Gate, project: Path, on_chore: Callable[[Chore], None]
+        self,
+        sandbox: Sandbox,
+        clock: RunClock,
+        observations: Observations,
+        on_task: Callable[[PreloadTask], None],
+        on_problem: Callable[[str, str], None],
     ) -> None:
-        self.sites: dict[int, str] = {}  # by the client's port
-        self.listening_port: int | None = None
-        self.functions: set[str] = set()
-        self.sources: set[str] = set()
-        self.outside_writes: set[str] = set()
-        self._link = link
-        self._clock = clock
-        self._gate = gate
-        self._project = f"{project}{os.sep}"
-        self._on_chore = on_chore
+        self._socket, self._workspace = sandbox.notes, sandbox.workspace
+        self._clock, self._observations = clock, observations
+        self._on_task, self._on_problem = on_task, on_problem
+        self._sites: dict[int, str] = {}  # by the client's port
+
+    def take_site(self, port: int) -> str | None:
+        return self._sites.pop(port, None)
 
     def drain(self) -> None:
         while True:
             try:
-                data, sender = self._link.recvfrom(1 << 16)
+                data = self._socket.recv(1 << 16)
             except BlockingIOError:
                 return
-            match json.loads(data):
-                case ["wait", deadline]:
-                    self._clock.add_sleeper(os.path.basename(sender), deadline)
-                case ["woke"]:
-                    self._clock.remove_sleeper(os.path.basename(sender))
-                case ["site", port, site]:
-                    self.sites[port] = site.removeprefix(self._project)
-                case ["function", path]:
-                    self.functions.add(path)
-                case ["listen", port]:
-                    self.listening_port = port
-                case ["no_function", path, names]:
-                    self._gate.miss_function(path, names)
-                case ["chore", *chore]:
-                    self._on_chore(tuple(chore))
-                case ["source", path]:
-                    self.sources.add(path)
-                case ["outside", path]:
-                    self.outside_writes.add(path)
-                case ["blocked", target]:
-                    self._gate.block(target)
-                case ["program", name]:
-                    self._gate.block_program(name)
-                case ["project", path]:
-                    self._gate.block_write(path)
+            self._take(protocol.decode(data))
+
+    def _take(self, note: protocol.Message) -> None:
+        match note:
+            case protocol.CallSite(port, site):
+                self._sites[port] = self._workspace.describe(site)
+            case protocol.Waiting():
+                self._clock.add_sleeper(note)
+            case protocol.Woke(pipe):
+                self._clock.remove_sleeper(pipe)
+            case protocol.Preloadable(task):
+                self._on_task(tuple(task))
+            case protocol.Hello(protocol.VERSION):
+                self._observations.has_handshake = True
+            case protocol.Hello():
+                self._on_problem("runner", "a worker has the probe of another indoubt; start the check again")
+            case protocol.SourceLoaded(path):
+                self._observations.sources.add(self._workspace.real_path(path))
+            case protocol.HookAttached(name):
+                self._observations.hooks.add(name)
+            case protocol.UndeclaredServer(command):
+                self._observations.undeclared_servers.append(list(map(self._workspace.describe, command)))
+            case protocol.FunctionMissing(path, neighbours):
+                hint = suggest(path.rpartition(".")[2], neighbours)
+                self._on_problem("guard", f"the contract names the function {path}, which does not exist; {hint}")

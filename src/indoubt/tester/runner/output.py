@@ -11,6 +11,7 @@ from indoubt.history.events import TOOL_FAILURES, BranchState, Claim, ClaimStatu
 from indoubt.history.schedule import as_text
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.net.reactor import Reactor
+from indoubt.tester.options import Watcher
 
 MAX_OUTPUT_BYTES = 64 * 1024 * 1024
 MAX_LINE_BYTES = 1024 * 1024
@@ -20,17 +21,24 @@ _EXCEPTION = re.compile(rb"^((?:\w+\.)*[A-Z]\w{0,60})(?::|$)", re.M)
 
 
 class Stream:
-    def __init__(self, reactor: Reactor, on_line: Callable[[bytes], None] | None = None) -> None:
+    """One pipe from a process."""
+
+    def __init__(
+        self, reactor: Reactor, watcher: Watcher | None, name: str, on_lines: Callable[[bytes], None] | None = None
+    ) -> None:
         self.size = 0
         self.tail = b""
         self._reactor = reactor
-        self._on_line = on_line
+        self._watcher, self._name, self._on_lines = watcher, name, on_lines
+        self._is_closed = False
         self._partial = b""
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
         reactor.watch(self._reader, self.drain)
 
     def drain(self) -> None:
+        if self._is_closed:
+            return
         while self.size <= MAX_OUTPUT_BYTES:
             try:
                 data = os.read(self._reader, 1 << 16)
@@ -40,18 +48,25 @@ class Stream:
                 break
             self.size += len(data)
             self.tail = (self.tail + data)[-_TAIL_BYTES:]
-            if self._on_line is not None:
+            if self._on_lines is not None or self._watcher is not None:
                 lines, _, partial = (self._partial + data).rpartition(b"\n")
                 self._partial = partial[: MAX_LINE_BYTES + 1]
-                self._on_line(lines)
+                self._pass_on(lines)
         self._reactor.forget(self._reader)
 
     def close(self) -> None:
-        self.drain()
-        if self._on_line is not None:
-            self._on_line(self._partial)
-        self._reactor.forget(self._reader)
-        os.close(self._reader)
+        if not self._is_closed:
+            self.drain()
+            self._is_closed = True
+            self._pass_on(self._partial)
+            self._reactor.forget(self._reader)
+            os.close(self._reader)
+
+    def _pass_on(self, lines: bytes) -> None:
+        if lines and self._watcher is not None:
+            self._watcher.show_output(self._name, lines)
+        if lines and self._on_lines is not None:
+            self._on_lines(lines)
 
     def exception_type(self) -> str | None:
         """The type on the last line of a Python traceback, or in Node's report of an uncaught error."""
@@ -62,6 +77,8 @@ class Stream:
 
 
 class ClaimReader:
+    """Finds claims and notes among a worker's lines."""
+
     def __init__(self, contract: Contract) -> None:
         self._has_jobs = bool(contract.jobs)
         self._takes_notes = bool(contract.workflow and contract.workflow.require)

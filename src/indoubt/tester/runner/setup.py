@@ -1,88 +1,76 @@
-"""What all the lanes of a check have in common."""
+"""What all the runs of a check have in common."""
 
-import os
-import tempfile
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
-from indoubt.tester.boundaries.model.drafts import Draft
-from indoubt.tester.contract.model import Contract, Workflow
-from indoubt.tester.net.certificates import Authority
+from indoubt.tester.boundaries.base import Boundary, Needs
+from indoubt.tester.boundaries.registry import BOUNDARIES
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.net.endpoints import Endpoint
+from indoubt.tester.options import Options
 from indoubt.tester.runtimes.program import Program, resolve_program
 
 
 @dataclass(frozen=True)
 class Setup:
-    contract: Contract
-    program: Program
-    scratch: Path
-    cold: bool = False
-    isolate: bool = True
-    unguarded: bool = False
-    keep_payloads: bool = False
-    recorded_program: str | None = None
-    draft: Draft | None = None  # set by `init`, for which every host and MCP server is intercepted
+    """A contract and the user's options, with what follows from them."""
 
-    written_events: frozenset[str] = frozenset()  # those that a written schedule strikes
+    contract: Contract
+    options: Options
+    substitutes: Mapping[str, Any] = field(default_factory=dict)
+    _programs: dict[tuple[str, ...], Program] = field(default_factory=dict)
+
+    @cached_property
+    def program(self) -> Program:
+        return resolve_program(self.contract, self.contract.agent.command, self.options.program)
+
+    @cached_property
+    def needs(self) -> dict[type[Boundary], Needs]:
+        faults = self.options.schedule.faults if self.options.schedule else []
+        struck = frozenset(fault.event for fault in faults)
+        return {boundary: boundary.needs(self.contract, struck) for boundary in BOUNDARIES}
+
+    @cached_property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return tuple(endpoint for needs in self.needs.values() for endpoint in needs.endpoints)
+
+    @cached_property
+    def functions(self) -> list[str]:
+        """The dotted paths that the probe wraps."""
+        return [path for needs in self.needs.values() for path in needs.functions]
+
+    @cached_property
+    def stdio_servers(self) -> dict[str, list[str]]:
+        return {name: words for needs in self.needs.values() for name, words in needs.stdio_servers.items()}
+
+    @cached_property
+    def own_ports(self) -> frozenset[int]:
+        """Those that the agent and its helpers listen on."""
+        agent = self.contract.agent
+        request = agent.trigger.request if agent.trigger else None
+        urls = [url for url in (agent.ready, request and request.split()[-1]) if url and url.startswith("http://")]
+        ports = frozenset(urlsplit(url).port or 80 for url in urls)
+        return ports.union(*(needs.own_ports for needs in self.needs.values()))
 
     @property
-    def observes(self) -> list[str]:
-        """Which of a framework's inner events the probe announces. A portable schedule needs no contract keys."""
-        workflow, written = self.contract.workflow or Workflow(), self.written_events
-        has_other_tools = self.contract.mcp or self.contract.functions
-        wanted = {
-            "tools": workflow.tools is True or ("tool.call" in written and not has_other_tools),
-            "checkpoints": workflow.checkpoints == "langgraph" or "checkpoint.write" in written,
-            "subgraphs": workflow.checkpoints == "langgraph" or "worker.start" in written,
-            "branches": workflow.join is not None or "branch.join" in written,
-        }
-        return [name for name, is_wanted in wanted.items() if is_wanted]
+    def programs(self) -> list[Program]:
+        """The agent, and all that the boundaries start beside it."""
+        return [self.program, *(self.resolve(words) for needs in self.needs.values() for words in needs.commands)]
 
     @property
     def can_fork(self) -> bool:
-        return self.program.entry is not None and not self.cold
+        return self.program.runtime.can_fork and not self.options.cold
 
     @property
-    def is_self_contained(self) -> bool:
-        """Whether a run's state is all in its files and its stand-ins, and all lanes look alike."""
-        contract = self.contract
-        has_real_parts = contract.network.allow or contract.upstreams or any(mcp.url for mcp in contract.mcp.values())
-        return (
-            self.isolate
-            and not (has_real_parts or contract.workflow)
-            and all(effect.stub for effect in contract.effects.values())
-        )
-
-    @property
-    def needs_turns(self) -> bool:
-        """Whether two runs at once would meet at one address."""
-        shares_server = any(upstream.url for upstream in self.contract.upstreams.values())
-        return shares_server or (not self.isolate and bool(self.contract.own_ports))
-
-    @cached_property
-    def authority(self) -> Authority | None:
-        is_needed = self.contract.hosts or self.draft is not None
-        return Authority(self.scratch, also_system=bool(self.contract.network.allow)) if is_needed else None
+    def has_clock(self) -> bool:
+        """Whether the agent's own waits and readings of the time are surely on the virtual clock."""
+        return self.program.runtime.has_probe and not self.options.cold
 
     def resolve(self, words: list[str]) -> Program:
         key = tuple(words)
         if key not in self._programs:
-            self._programs[key] = resolve_program(self.contract, words, self.recorded_program)
+            self._programs[key] = resolve_program(self.contract, list(words), self.options.program)
         return self._programs[key]
-
-    @cached_property
-    def _programs(self) -> dict[tuple[str, ...], Program]:
-        return {}
-
-
-def make_scratch() -> Path:
-    """In memory if there is room, where an agent's fsync costs nothing. A kill loses no more there than on disk."""
-    with suppress(OSError):
-        memory = os.statvfs("/dev/shm")
-        if memory.f_bavail * memory.f_frsize > 2**30 and not memory.f_flag & os.ST_NOEXEC:
-            return Path(tempfile.mkdtemp(prefix="indoubt-", dir="/dev/shm")).resolve()
-    # A socket's path must be short.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/tmp"
-    return Path(tempfile.mkdtemp(prefix="indoubt-", dir=parent)).resolve()

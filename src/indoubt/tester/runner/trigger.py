@@ -1,6 +1,5 @@
 """Gives a long-lived agent its job once it is ready, and tells when that job is over."""
 
-import os
 import re
 import socket
 from collections.abc import Callable
@@ -8,35 +7,35 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from indoubt.tester.contract.model import Trigger
+from indoubt.tester.boundaries.base import Helpers
+from indoubt.tester.contract.model import Agent
 from indoubt.tester.net.http_client import Exchange
 from indoubt.tester.net.http_server import Request
 from indoubt.tester.net.reactor import Reactor
-from indoubt.tester.runner.dialer import Dialer
 from indoubt.tester.runner.output import Stream
-from indoubt.tester.runner.processes import Process, Processes
-from indoubt.tester.runner.setup import Setup
+from indoubt.tester.sandbox.processes import Process
 
 _ACCEPTED = 202
 
 
-class Job:
+class JobTrigger:
     """For one worker. A restart makes a new one, and so sends the trigger again."""
 
     def __init__(
         self,
-        setup: Setup,
-        trigger: Trigger,
+        agent: Agent,
         worker: Process,
         output: tuple[Stream, Stream],
-        services: tuple[Reactor, Processes, Dialer],
+        reactor: Reactor,
+        helpers: Helpers,
         on_answer: Callable[[bytes], None],
     ) -> None:
         self.status: int | None = None
-        self._setup, self._trigger, self._worker, self._output = setup, trigger, worker, output
-        self._reactor, self._processes, self._dialer = services
+        assert agent.trigger is not None
+        self._trigger, self._worker, self._output = agent.trigger, worker, output
+        self._reactor, self._helpers = reactor, helpers
         self._on_answer = on_answer
-        self._ready = setup.contract.agent.ready or ""
+        self._ready = agent.ready or ""
         self._is_sent = self._is_asking = False
         self._sender: Process | None = None
 
@@ -68,8 +67,7 @@ class Job:
     def _send(self) -> None:
         self._is_sent, trigger = True, self._trigger
         if trigger.request is None:
-            output = [os.open(os.devnull, os.O_WRONLY) for _ in range(2)]
-            self._sender = self._processes.start(self._setup.resolve(trigger.command or []), output, {})
+            self._sender = self._helpers.start_helper(trigger.command or [], [], {})
             return
         method, url = trigger.request.split(" ", 1)
         body = b"" if trigger.json is None else msgspec.json.encode(trigger.json)
@@ -88,9 +86,9 @@ class Job:
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         request = Request(method, target, {"host": parts.netloc} | headers, body, 0)
 
-        def on_connected(line: socket.socket) -> None:
+        def on_connected(connection: socket.socket) -> None:
             exchange: Exchange = Exchange(
-                self._reactor, line, request, lambda _: then(exchange) if exchange.pipe.is_closed else None
+                self._reactor, connection, request, lambda _: then(exchange) if exchange.pipe.is_closed else None
             )
 
-        self._dialer.connect(parts.port or 80, self._worker, on_connected)
+        self._helpers.dialer.connect(parts.port or 80, self._worker, on_connected)

@@ -1,29 +1,37 @@
-"""What the runner knows of one worker."""
+"""The process behind one of the engine's workers."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from indoubt.history.events import WorkerExit
+from indoubt.tester.net.pipes import Pipe
 from indoubt.tester.runner.output import Stream
-from indoubt.tester.runner.processes import Process
-from indoubt.tester.runner.trigger import Job
+from indoubt.tester.runner.trigger import JobTrigger
+from indoubt.tester.sandbox.processes import Process
 
 
 @dataclass
-class Worker:
+class WorkerProcess:
+    """With its output, and the connections that were made while it was the current one."""
+
+    name: str
     process: Process
     stdout: Stream
     stderr: Stream
-    job: Job | None
-    was_killed: bool = False
-    has_claimed: bool = False
-    dies_at: float = math.inf
-    on_wake: Callable[[], None] | None = None  # set from when it is paused until its replacement starts
+    trigger: JobTrigger | None
+    connections: WeakSet[Pipe] = field(default_factory=WeakSet)
 
-    def describe_exit(self, job_is_over: bool) -> WorkerExit:
-        if self.job is not None and job_is_over:
-            return WorkerExit(int((self.job.status or 200) >= 300), answer=self.job.status)
+    def describe_exit(self, has_finished_job: bool) -> WorkerExit:
+        if self.trigger is not None and has_finished_job:
+            return WorkerExit(int((self.trigger.status or 200) >= 300), answer=self.trigger.status)
         # A server that exits has not finished a job, whatever its code.
-        code = self.process.code or int(self.job is not None)
+        code = self.process.code or int(self.trigger is not None)
         return WorkerExit(code, self.stderr.exception_type() if code else None, self.process.leftovers)
+
+    def cut_connections(self) -> None:
+        for pipe in list(self.connections):
+            pipe.close(reset=True)
+
+    def close_output(self) -> None:
+        self.stdout.close()
+        self.stderr.close()

@@ -1,4 +1,4 @@
-"""What the contract's command really runs, and whether it is Python that can be forked."""
+"""What one of the contract's commands really runs."""
 
 import os
 import re
@@ -6,69 +6,43 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from indoubt.tester.contract.model import Contract
-
-_PYTHON = re.compile(r"python(3(\.\d+)?t?)?")
-_LAUNCHERS = ("uvicorn", "hypercorn", "gunicorn", "fastapi", "flask", "celery", "rq", "dramatiq", "mcp", "fastmcp")
-_OPTIONS_WITH_VALUE = ("-W", "-X")
-_SAFE_OPTIONS = re.compile(r"-[bBdOPqsu]+|-[WX].+")
+from indoubt.tester.errors import CannotStartError
+from indoubt.tester.runtimes.generic import Runtime
+from indoubt.tester.runtimes.python import PYTHON_NAME, head_of, python_runtime
 
 
-class CannotStartError(Exception):
-    pass
-
-
-@dataclass
+@dataclass(frozen=True)
 class Program:
+    """A command whose first word has been found."""
+
     command: list[str]
-    is_python: bool = False  # and so held by the probe from its first line
-    interpreter: list[str] = field(default_factory=list)  # with its options; empty unless a fork can stand for it
-    entry: dict[str, Any] | None = None
-    found: str = ""  # what the first word resolved to
-
-    @property
-    def entry_package(self) -> str | None:
-        """The user's package, even if it is installed among the libraries."""
-        package = self._started_package()
-        return None if package in _LAUNCHERS else package
-
-    def shares_interpreter(self, other: "Program") -> bool:
-        """python and python3 in one folder are the same, and one binary in two virtual environments is not."""
-        return bool(self.interpreter and other.interpreter) and all(
-            view(self.interpreter[0]) == view(other.interpreter[0]) for view in (os.path.dirname, os.path.realpath)
-        )
-
-    def _started_package(self) -> str | None:
-        if self.entry is None or self.entry["kind"] == "-c":
-            return None
-        if self.entry["kind"] == "-m":
-            return str(self.entry["target"]).partition(".")[0]
-        launcher = re.search(r"^from (\w+)\S* import (\w+).*sys\.exit\(\2", _head(self.entry["target"]), re.M | re.S)
-        return launcher[1] if launcher and not self.entry["target"].endswith(".py") else None
+    runtime: Runtime
+    found: str  # what the first word resolved to
 
 
 def resolve_program(contract: Contract, words: list[str], recorded: str | None = None) -> Program:
     """`recorded` is what the agent's first word resolved to when a schedule was saved."""
     first, *rest = words
-    if recorded and words is not contract.agent.command:
-        recorded = None if "/" in first else str(Path(recorded).with_name(first))
+    if words is not contract.agent.command:
+        recorded = None if not recorded or "/" in first else str(Path(recorded).with_name(first))
+        rest = [
+            # A helper may start in another folder. After -m or -c comes a module or code, whatever its name.
+            word if before in ("-m", "-c") else _beside(word, contract.folder)
+            for before, word in zip(words, rest, strict=False)
+        ]
     path = recorded if recorded and os.access(recorded, os.X_OK) else _find(first, contract)
-    arguments = [
-        # After -m or -c comes a module or code, even if a folder has the same name.
-        word if before in ("-m", "-c") else _beside(word, contract.folder)
-        for before, word in zip([first, *rest], rest, strict=False)
-    ]
-    command = [path, *arguments]
-    if not _PYTHON.fullmatch(Path(path).name):
+    command = [path, *rest]
+    if not PYTHON_NAME.fullmatch(Path(path).name):
         launcher = _shebang(path, contract)
-        if not launcher or not _PYTHON.fullmatch(Path(launcher[0]).name):
-            return Program(command, found=path)
+        if not launcher or not PYTHON_NAME.fullmatch(Path(launcher[0]).name):
+            return Program(command, Runtime(), path)
         command = [*launcher, *command]
-    return replace(_python_program([_behind_shim(command[0], contract.folder), *command[1:]]), found=path)
+    command = [_behind_shim(command[0], contract.folder), *command[1:]]
+    return Program(command, python_runtime(command, contract.folder), path)
 
 
 def _find(name: str, contract: Contract) -> str:
@@ -91,38 +65,20 @@ def _beside(word: str, folder: Path) -> str:
     return os.path.abspath(folder / word) if is_beside else word
 
 
-def _head(path: str) -> str:
-    with open(path, "rb") as file:
-        return file.read(1024).decode(errors="replace")
-
-
 def _shebang(path: str, contract: Contract) -> list[str]:
-    line = _head(path).partition("\n")[0]
+    line = head_of(path).partition("\n")[0]
     words = shlex.split(line[2:]) if re.match(r"#![^'\"\\]*$", line) else []
-    if words and Path(words[0]).name == "env" and len(words) == 2 and _PYTHON.fullmatch(words[1]):
+    if words and Path(words[0]).name == "env" and len(words) == 2 and PYTHON_NAME.fullmatch(words[1]):
         return [_find(words[1], contract)]
     return words if words and os.access(words[0], os.X_OK) else []
 
 
 def _behind_shim(python: str, folder: Path) -> str:
     """pyenv and asdf pick a version by HOME and folder, and a run has its own of each."""
-    if not _head(python).startswith("#!"):
+    if not head_of(python).startswith("#!"):
         return python
     question = [python, "-c", "import sys; print(sys.executable)"]
     answer = subprocess.run(question, cwd=folder, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     if answer.returncode != 0:
         raise CannotStartError(f"{python} does not run: {answer.stderr.strip()}")
     return answer.stdout.strip()
-
-
-def _python_program(command: list[str]) -> Program:
-    at = 1
-    while at < len(command) and (command[at] in _OPTIONS_WITH_VALUE or _SAFE_OPTIONS.fullmatch(command[at])):
-        at += 2 if command[at] in _OPTIONS_WITH_VALUE else 1
-    interpreter, rest = command[:at], command[at:]
-    if len(rest) >= 2 and rest[0] in ("-m", "-c"):
-        return Program(command, True, interpreter, {"kind": rest[0], "target": rest[1], "arguments": rest[2:]})
-    if rest and os.path.isfile(rest[0]) and not rest[0].endswith((".pyz", ".zip", ".pyc")):
-        return Program(command, True, interpreter, {"kind": "script", "target": rest[0], "arguments": rest[1:]})
-    # Options such as -I and -S keep the probe out.
-    return Program(command, is_python=not (rest and rest[0].startswith("-")))

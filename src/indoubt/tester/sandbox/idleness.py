@@ -1,10 +1,11 @@
-"""Asks the kernel whether every thread under a keeper is waiting for something other than time.
+"""Asks the kernel whether every thread in a sandbox is waiting for something other than time.
 
 Two equal snapshots prove that no thread ran between them. Wherever /proc cannot tell, the answer is "unsure".
 """
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 # Each system call that can block without a time limit, with the position of its timeout argument, if it has one.
@@ -60,10 +61,10 @@ class Snapshot:
             return False
 
 
-def take_snapshot(keeper: int) -> Snapshot | None:
+def take_snapshot(init_pid: int) -> Snapshot | None:
     snapshot = Snapshot([], set())
     try:
-        for pid, thread, state in _threads(keeper):
+        for pid, thread, state in _threads(init_pid):
             if state != b"S":
                 return None
             number, *arguments = _read(f"{thread}/syscall").split()
@@ -78,12 +79,22 @@ def take_snapshot(keeper: int) -> Snapshot | None:
     return snapshot
 
 
-def is_asleep(keeper: int) -> bool:
+def is_asleep(init_pid: int) -> bool:
     """A loose test, good enough to lend the core to another run."""
     try:
-        return all(state == b"S" for _, _, state in _threads(keeper))
+        return all(state == b"S" for _, _, state in _threads(init_pid))
     except OSError:
         return False
+
+
+def descendants(root: int) -> list[int]:
+    processes = [root]
+    for pid in processes:
+        with suppress(OSError):
+            for tid in os.listdir(f"/proc/{pid}/task"):
+                with suppress(OSError):
+                    processes += map(int, _read(f"/proc/{pid}/task/{tid}/children").split())
+    return processes
 
 
 def _is_untimed(arguments: list[bytes], position: int, form: str) -> bool:

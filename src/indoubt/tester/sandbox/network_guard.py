@@ -1,132 +1,174 @@
-"""The edge of the world: names what the guard stopped, and lets through what the contract allows."""
+"""Sends a run's connections to the stand-ins, lets it talk to itself, and refuses and names all others."""
 
-import json
+import errno
+import os
 import re
 import socket
+import stat
 import struct
-import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from fnmatch import fnmatch
-from pathlib import Path
-from urllib.parse import urlsplit
 
-from indoubt.common.inputs import suggest
-from indoubt.history.events import Blocked, Unserved
-from indoubt.tester.contract.model import Contract
-from indoubt.tester.engine.journal import Journal
-from indoubt.tester.net.http_server import Connection, Request, Response
+from indoubt.tester.net.dns import AddressBook
+from indoubt.tester.net.endpoints import LOCALHOST, Address
+from indoubt.tester.sandbox.attempts import Attempt, BlockedAddress, Listening, UnansweredPort
+from indoubt.tester.sandbox.file_guard import FileGuard
+from indoubt.tester.sandbox.idleness import descendants
+from indoubt.tester.sandbox.spec import SandboxSpec
+from indoubt.tester.sandbox.supervisor import Trap
 
-_ALWAYS_IGNORED = ("/dev/log",)
-_TYPE_A, _ANSWERED, _NO_SUCH_NAME = b"\0\1", 0x8180, 0x8183
-
-
-class Gate:
-    def __init__(self, contract: Contract, journal: Journal) -> None:
-        self._ignored = [*_ALWAYS_IGNORED, *(pattern.lower() for pattern in contract.network.ignore)]
-        self._own_ports = contract.own_ports
-        self._journal = journal
-        self._reported: set[str] = set()
-
-    def block(self, target: str) -> None:
-        host = re.sub(r":\d+$", "", target)
-        if not any(fnmatch(name.lower(), pattern) for name in (host, target) for pattern in self._ignored):
-            self._report(target, _advice(host, target))
-
-    def block_program(self, name: str) -> None:
-        advice = "Without a network namespace, only Python can be held. Pass --unguarded if it is safe to run"
-        self._report(f"the program {name}", advice)
-
-    def block_write(self, path: str) -> None:
-        problem = f"the guard blocked a write to {path}, because a run may not change your files. Use a relative path"
-        self._journal.record(Unserved(problem), "guard")
-
-    def miss_function(self, path: str, names: list[str]) -> None:
-        problem = (
-            f"the contract names the function {path}, which does not exist; {suggest(path.rpartition('.')[2], names)}"
-        )
-        self._journal.record(Unserved(problem), "guard")
-
-    def refuse_proxied(self, connection: Connection, request: Request) -> None:
-        """The proxy variables lead here, and nothing is passed on."""
-        with suppress(ValueError):
-            url = urlsplit(f"//{request.target}" if request.method == "CONNECT" else request.target)
-            self.block(f"{url.hostname}:{url.port or 80}")
-        connection.deliver(Response.error(403, "blocked by indoubt's guard", {"Connection": "close"}))
-
-    def answer_name(self, resolver: socket.socket, address: str | None) -> None:
-        """Answer a DNS query with `address`, or else with "no such name"."""
-        query, asker = resolver.recvfrom(512)
-        labels, at = [], 12
-        while at < len(query) and (length := query[at]):
-            labels.append(query[at + 1 : at + 1 + length].decode("ascii", "replace"))
-            at += 1 + length
-        name = ".".join(labels).lower()
-        question, record = query[12 : at + 5], b""
-        if address is not None and question[-4:-2] == _TYPE_A:
-            record = b"\xc0\x0c" + question[-4:] + struct.pack("!IH", 0, 4) + socket.inet_aton(address)
-        elif address is None and not name.endswith(".arpa") and name not in ("localhost", socket.gethostname().lower()):
-            self.block(name)
-        flags = _NO_SUCH_NAME if address is None else _ANSWERED
-        resolver.sendto(query[:2] + struct.pack("!5H", flags, 1, bool(record), 0, 0) + question + record, asker)
-
-    def note_refusal(self, refusals: socket.socket) -> None:
-        """A refused connection is the guard's doing only if, outside the namespace, something would have answered."""
-        packet = refusals.recv(64)
-        (port,) = struct.unpack_from("!H", packet, 20)
-        if port in self._own_ports:  # a server of the run's that has yet to start
-            return
-        tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
-        if re.search(rf":{port:04X} 0+:0000 0A ", tables):
-            self.block(f"{socket.inet_ntoa(packet[12:16])}:{port}")
-
-    def _report(self, target: str, advice: str) -> None:
-        if target not in self._reported:
-            self._reported.add(target)
-            self._journal.record(Blocked(target, advice), "guard")
+_DNS_PORT = 53
+_MAX_ADDRESS_BYTES, _HEADER_BYTES, _MAX_HEADERS = 128, 64, 1024
+_MAPPED = bytes(10) + b"\xff\xff"  # before an IPv4 address in an IPv6 socket
+_LOOPBACK = socket.inet_aton("127.0.0.1")
+_LISTENING = b"0A"
+# These reach the kernel, and nothing beyond it.
+_HARMLESS_FAMILIES = (0, 16, 38)  # none, netlink and the kernel's ciphers
+# Connecting a datagram socket sends nothing. To one of these ports, it is how a program asks for its own address.
+_PORTS_OF_NO_DATAGRAMS = (0, 1, 9, 80, 443, 65535)
+# The C library tries these by itself, and does without them.
+_SYSTEM_SOCKETS = re.compile(r"/dev/log|(/var)?/run/(nscd|systemd|avahi-daemon)/.*|/var/lib/sss/.*")
 
 
-def name_for_host(host: str) -> str | None:
-    """ "shop" for api.shop.test; None for an address or a bare name."""
-    found = re.search(r"([a-z0-9-]+)\.[a-z]+(:\d+)?$", host)
-    return found and found[1].replace("-", "_")
+class NetworkGuard:
+    """Decides on each trapped call that names an address."""
+
+    def __init__(
+        self,
+        spec: SandboxSpec,
+        init_pid: int,
+        ports: tuple[int, set[int], Mapping[Address, int]],
+        helpers: tuple[AddressBook, FileGuard],
+        report: Callable[[Attempt], None],
+    ) -> None:
+        """`ports` are the resolver's, all the stand-ins', and the one for each address that a stand-in has."""
+        self._spec, self._init_pid, self._report = spec, init_pid, report
+        self._resolver_port, self._stand_in_ports, self._redirects = ports
+        self._names, self._files = helpers
+
+    def decide(self, trap: Trap) -> int:
+        for pointer, length in _addresses_in(trap):
+            if pointer and length >= 2 and (error := self._check(trap, pointer, min(length, _MAX_ADDRESS_BYTES))):
+                return error
+        return 0
+
+    def _check(self, trap: Trap, pointer: int, length: int) -> int:
+        address = trap.read(pointer, length)
+        (family,) = struct.unpack_from("H", address)
+        if family in (socket.AF_INET, socket.AF_INET6):
+            return self._check_internet(trap, pointer, address, family)
+        if family == socket.AF_UNIX:
+            return self._check_socket_file(trap, address[2:])
+        if family in _HARMLESS_FAMILIES:
+            return 0
+        self._report(BlockedAddress(f"an address of family {family}"))
+        return errno.EAFNOSUPPORT
+
+    def _check_internet(self, trap: Trap, pointer: int, address: bytes, family: int) -> int:
+        (port,) = struct.unpack_from("!H", address, 2)
+        if trap.name == "bind":
+            if port:
+                self._report(Listening(port))
+            return 0
+        packed = address[4:8] if family == socket.AF_INET else address[8:24].removeprefix(_MAPPED)
+        if packed == _LOOPBACK and (port in self._stand_in_ports or port == self._resolver_port):
+            return 0
+        number = socket.inet_ntop(socket.AF_INET if len(packed) == len(_LOOPBACK) else socket.AF_INET6, packed)
+        host = self._names.name_of(number)
+        protocol = os.getxattr(f"/proc/{trap.pid}/fd/{trap.integer(0)}", "system.sockprotoname")
+        is_datagram = protocol.startswith(b"UDP")
+        if is_datagram:
+            stand_in = self._resolver_port if port == _DNS_PORT else None
+        else:
+            stand_in = self._redirects.get((host, port))
+        if stand_in is not None:
+            # The kernel reads the address only when the call goes on, so it can still be changed.
+            place = _LOOPBACK if family == socket.AF_INET else bytes(4) + _MAPPED + _LOOPBACK
+            trap.write(pointer + 2, struct.pack("!H", stand_in) + place)
+            return 0
+        if is_datagram and trap.name == "connect" and port in _PORTS_OF_NO_DATAGRAMS:
+            return errno.ENETUNREACH
+        if host == LOCALHOST:
+            return self._check_loopback(number if "." in number else LOCALHOST, port, is_datagram=is_datagram)
+        self._report(BlockedAddress(host, port))
+        return errno.ECONNREFUSED
+
+    def _check_loopback(self, host: str, port: int, *, is_datagram: bool) -> int:
+        table = "udp" if is_datagram else "tcp"
+        inside = _sockets_on_port(f"/proc/{self._init_pid}/net/{table}", port)
+        if inside and inside <= self._own_sockets():
+            return 0
+        # A server of the run's own may have yet to start, on a port that is also in use outside.
+        if port not in self._spec.own_ports:
+            is_taken = bool(_sockets_on_port(f"/proc/net/{table}", port))
+            self._report(BlockedAddress(host, port) if is_taken else UnansweredPort(port))
+        return errno.ECONNREFUSED
+
+    def _check_socket_file(self, trap: Trap, name: bytes) -> int:
+        if not name or name.startswith(b"\0"):
+            return 0 if trap.name == "bind" else self._check_abstract(os.fsdecode(name.replace(b"\0", b"@")))
+        given = self._files.absolute(trap.pid, os.fsdecode(name.partition(b"\0")[0]))
+        if trap.name == "bind":
+            error = self._files.check(trap.pid, given, "nothing_there", follows=False)
+            return errno.EADDRINUSE if error == errno.EEXIST else error
+        path = self._files.resolve(trap.pid, given, follows=True)
+        if path.startswith(f"{self._spec.scratch}/") or path in self._spec.allowed_sockets or not _is_socket(path):
+            return 0
+        if not _SYSTEM_SOCKETS.fullmatch(path):
+            self._report(BlockedAddress(path))
+        return errno.ECONNREFUSED
+
+    def _check_abstract(self, name: str) -> int:
+        inside = _sockets_named(f"/proc/{self._init_pid}/net/unix", name)
+        if inside & self._own_sockets():
+            return 0
+        if _sockets_named("/proc/net/unix", name):
+            self._report(BlockedAddress(name))
+        return errno.ECONNREFUSED
+
+    def _own_sockets(self) -> set[int]:
+        inodes = set()
+        for pid in descendants(self._init_pid):
+            with suppress(OSError):
+                for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(OSError):
+                        if found := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(f"/proc/{pid}/fd/{descriptor}")):
+                            inodes.add(int(found[1]))
+        return inodes
 
 
-def _advice(host: str, target: str) -> str:
-    allowed = target if host != target or target.startswith("/") else f"{target}:443"
-    if name := name_for_host(host):
-        fixed = json.dumps(re.sub(r":(443|80)$", "", target))
-        stand_in = f"To stand in for it, add:\n  [services.{name}]\n  host = {fixed}\n"
+def _addresses_in(trap: Trap) -> Iterator[tuple[int, int]]:
+    if trap.name == "sendto":
+        yield trap.arguments[4], trap.integer(5)
+    elif trap.name in ("connect", "bind"):
+        yield trap.arguments[1], trap.integer(2)
     else:
-        stand_in = "To stand in for it, have the agent take its URL from a variable, and add:\n"
-        stand_in += '  [services.other]\n  env = "OTHER_URL"\n'
-    return stand_in + (
-        "Or add one of these under [network]:\n"
-        f"  ignore = [{json.dumps(host)}]  # it stays blocked, and that is harmless\n"
-        f"  allow = [{json.dumps(allowed)}]  # every run really reaches it"
-    )
+        for number in range(min(trap.arguments[2] & 0xFFFFFFFF, _MAX_HEADERS) if trap.name == "sendmmsg" else 1):
+            yield struct.unpack("QI", trap.read(trap.arguments[1] + number * _HEADER_BYTES, 12))
 
 
-def forward(listener: socket.socket, target: tuple[str, int]) -> None:
-    """Relay one connection from inside the namespace to an address that the contract allows."""
-    with suppress(OSError):
-        inside, _ = listener.accept()
-        threading.Thread(target=_relay, args=(inside, target), daemon=True).start()
+def _sockets_on_port(table: str, port: int) -> set[int]:
+    """Those that would take a connection or a datagram."""
+    inodes = set()
+    for path in (table, f"{table}6"):
+        with suppress(FileNotFoundError), open(path, "rb") as rows:
+            next(rows)
+            for columns in map(bytes.split, rows):
+                if table.endswith("tcp") and columns[3] != _LISTENING:  # listeners come first
+                    break
+                if columns[1].endswith(b":%04X" % port):
+                    inodes.add(int(columns[9]))
+    return inodes
 
 
-def _relay(inside: socket.socket, target: tuple[str, int]) -> None:
-    inside.setblocking(True)
-    with inside, suppress(OSError), socket.create_connection(target) as outside:
-        for line in (inside, outside):
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        replies = threading.Thread(target=_copy, args=(outside, inside), daemon=True)
-        replies.start()
-        _copy(inside, outside)
-        replies.join()
+def _sockets_named(table: str, name: str) -> set[int]:
+    with open(table, errors="surrogateescape") as rows:
+        listed = (row.rstrip("\n").split(None, 7) for row in rows)
+        return {int(columns[6]) for columns in listed if columns[7:] == [name]}
 
 
-def _copy(source: socket.socket, sink: socket.socket) -> None:
-    with suppress(OSError):
-        while data := source.recv(1 << 16):
-            sink.sendall(data)
-    with suppress(OSError):
-        sink.shutdown(socket.SHUT_WR)
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    except OSError:
+        return False

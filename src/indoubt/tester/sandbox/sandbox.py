@@ -1,94 +1,137 @@
-"""A place where runs happen one after another: a keeper, its sockets and a folder that is emptied in between.
+"""A place where runs happen one after another: its first process, its sockets, its guards and its files.
 
-Paths and ports stay the same for the lane's life, so a library that reads them as it loads stays right.
+Paths and ports stay the same for the sandbox's life, so a library that reads them as it loads stays right.
 """
 
-import ipaddress
-import json
 import mmap
 import os
+import select
 import socket
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from indoubt.tester.probe.channel import Channel
-from indoubt.tester.probe.detours import HOSTS_ADDRESS
-from indoubt.tester.probe.link import SETTINGS_VARIABLE
-from indoubt.tester.runner.environment import address_variables, base_variables, trust_variables
-from indoubt.tester.runner.savepoint import Files
-from indoubt.tester.runner.setup import Setup
-from indoubt.tester.runner.shims import relay_command, stdio_servers, write_shims
-from indoubt.tester.runtimes.program import CannotStartError
+from indoubt.tester.errors import CannotStartError
+from indoubt.tester.net.dns import AddressBook
+from indoubt.tester.probe import orders
+from indoubt.tester.probe.protocol import VERSION, Message
+from indoubt.tester.sandbox import syscalls
+from indoubt.tester.sandbox.attempts import Attempt, UnreadableProcess
+from indoubt.tester.sandbox.file_guard import FileGuard
+from indoubt.tester.sandbox.network_guard import NetworkGuard
+from indoubt.tester.sandbox.spec import SandboxSpec
+from indoubt.tester.sandbox.supervisor import Supervisor, Trap
 from indoubt.tester.sandbox.workspace import Workspace
 
-FORKED_HASH_SEED = "0"
+MAX_LIBRARY_FILE_BYTES = 64 * 2**20
 
-Chore = tuple[str | int, ...]  # an import, or other work that a fork server can do once for all its workers
+_START_INIT = "import _indoubt_probe.sandbox_init as init; init.main()"
+_INIT_PATIENCE_SECONDS = 120
+_INIT_EXIT_SECONDS = 2
+_FIRST_PORT = 61_001  # in a network of its own, above those that the kernel hands out
+_DNS_PORT = 53
 
-_START_KEEPER = "import _indoubt_probe.sandbox_init as keeper; keeper.main()"
-_KEEPER_PATIENCE_SECONDS = 120
-_KEEPER_EXIT_SECONDS = 2
-_LINES = ("calls", "relays")
-
-
-class NoNamespaceError(Exception):
-    pass
+# The interpreter of the first process, and its variables.
+Launch = Callable[[Workspace], tuple[list[str], dict[str, str]]]
 
 
-class Lane:
-    def __init__(self, setup: Setup, template: "Lane | None" = None) -> None:
-        """With a template, which must be isolated and never run anything, the keeper is a fork of that lane's."""
-        self.setup = setup
-        self.folder = Path(tempfile.mkdtemp(prefix="", dir=setup.scratch))
-        self.home = self.folder / "home"
-        self.preloaded: int = template.preloaded if template else 0
-        self.resolver: socket.socket | None = None
-        self.refusals: socket.socket | None = None
-        self._sockets: list[socket.socket] = []
+class NoIsolationError(Exception):
+    """This system refuses the namespaces or the overlays that the spec asks for."""
+
+
+class NoFilterError(Exception):
+    """This system cannot trap a process's calls for us."""
+
+
+class Sandbox:
+    """With namespaces, one sandbox is a template that runs nothing, and the others are forks of it."""
+
+    def __init__(self, spec: SandboxSpec, origin: "Launch | Sandbox", *, is_template: bool = False) -> None:
+        self.spec = spec
+        self.folder = Path(tempfile.mkdtemp(prefix="", dir=spec.scratch))
+        self.attempts: dict[Attempt, None] = {}  # in order, until the runner takes them
+        self.supervisor: Supervisor | None = None
+        self.preloaded: int = origin.preloaded if isinstance(origin, Sandbox) else 0
         self._process: subprocess.Popen[bytes] | None = None
-        self._allowed = [target.rpartition(":") for target in setup.contract.network.allow if target[0] != "/"]
-        self._hosts = {host: _inner_address(host, number) for number, (host, _, _) in enumerate(self._allowed)}
-        self.workspace: Workspace = Workspace(self.folder, template.workspace if template else None)
-        self.link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self.link.bind(str(self.folder / "link"))
-        self.link.setblocking(False)
-        self.calls, self.relays = (
-            socket.create_server(str(self.folder / name), family=socket.AF_UNIX) for name in _LINES
-        )
-        with open(self.folder / "clock", "w+b") as file:
-            file.truncate(8)
-            self.clock_offset = mmap.mmap(file.fileno(), 8)
+        self._log: Path = origin._log if isinstance(origin, Sandbox) else self.folder / "init.log"
+        self._owned = ExitStack()
         ours, theirs = socket.socketpair()
-        ours.settimeout(_KEEPER_PATIENCE_SECONDS)
-        self.channel = Channel(ours)
-        self._log: Path = template._log if template else self.folder / "keeper.log"
+        ours.settimeout(_INIT_PATIENCE_SECONDS)
+        self.channel = orders.Channel(self._owned.enter_context(ours))
         try:
-            if template:
-                with theirs:
-                    template.tell({"copy": str(self.folder)}, (theirs.fileno(),))
-                self._take_sockets(*self.hear())
-            else:
-                self._start_keeper(theirs)
+            with theirs:
+                self.workspace: Workspace = Workspace(spec, self.folder)
+                self._make_own_files()
+                if isinstance(origin, Sandbox):
+                    self.workspace.initial = origin.workspace.initial
+                    origin.send(orders.Copy(), [theirs.fileno()])
+                else:
+                    self._launch(*origin(self.workspace), theirs)
+            self._open()
+            if spec.has_filter and not is_template:
+                self._install_filter()
         except BaseException:
             self.close()
             raise
 
-    def tell(self, order: dict[str, Any], descriptors: tuple[int, ...] = ()) -> None:
-        with self._expecting_keeper():
+    def port_of(self, endpoint: str) -> int:
+        return int(self.listeners[endpoint].getsockname()[1])
+
+    def send(self, order: Message, descriptors: Sequence[int] = ()) -> None:
+        with self._expecting_init():
             self.channel.send(order, descriptors)
 
-    def hear(self) -> tuple[dict[str, Any], list[int]]:
-        with self._expecting_keeper():
+    def receive(self) -> tuple[Any, list[int]]:
+        """The first process is under the filter too, so its calls are answered while we wait for it."""
+        with self._expecting_init():
+            while self.supervisor is not None and not self.channel.has_message():
+                ready = dict(self._poller.poll(_INIT_PATIENCE_SECONDS * 1000))
+                if not ready or self.channel.socket.fileno() in ready:
+                    self.channel.read()
+                else:
+                    self.supervisor.serve()
+                    self.answer_name()
             return self.channel.receive()
 
+    def answer_name(self) -> None:
+        self._names.answer(self.resolver)
+
+    def preload(self, tasks: Sequence[Any]) -> bool:
+        """Have the fork server do those of `tasks` that are new to it. False if it is now unsafe to fork."""
+        new = list(tasks[self.preloaded :])
+        if not new:
+            return True
+        self.preloaded += len(new)
+        self.workspace.reset()
+        self.send(orders.Preload(new))
+        answer, _ = self.receive()
+        made = self.workspace.save(MAX_LIBRARY_FILE_BYTES)
+        self.workspace.initial = made or []
+        return made is not None and bool(answer.is_single_threaded)
+
+    def interrupt(self) -> None:
+        """From any thread: the first process sees us gone, kills its workers and leaves."""
+        with suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        self._owned.close()
+        if self._process is not None:
+            try:
+                self._process.wait(_INIT_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:  # deep in an import, and so without workers
+                self._process.kill()
+                self._process.wait()
+        for work in self.folder.glob("work-*/work"):  # the kernel leaves it with no permissions
+            with suppress(OSError):
+                work.chmod(0o700)
+
     @contextmanager
-    def _expecting_keeper(self) -> Iterator[None]:
+    def _expecting_init(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError):
@@ -97,147 +140,93 @@ class Lane:
                 last_words = self._log.read_text(errors="replace").strip()[-2000:]
             raise CannotStartError(f"the workers' parent process stopped answering. {last_words}") from None
 
-    def preload(self, chores: list[Chore]) -> bool:
-        """Have the keeper do those of `chores` that are new to it. False if it is now unsafe to fork."""
-        new = chores[self.preloaded :]
-        if not new:
-            return True
-        self.preloaded += len(new)
-        self.workspace.empty()
-        self.tell({"preload": new})
-        answer, _ = self.hear()
-        self.workspace.keep_present_files()
-        return bool(answer["single_threaded"])
+    def _make_own_files(self) -> None:
+        self.notes = self._owned.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        self.notes.bind(str(self.folder / "notes"))
+        self.notes.setblocking(False)
+        self.listeners = {
+            endpoint.name: self._owned.enter_context(
+                socket.create_server(str(self.folder / endpoint.name), family=socket.AF_UNIX)
+            )
+            for endpoint in self.spec.endpoints
+            if endpoint.is_for_probe
+        }
+        with open(self.folder / "clock", "w+b") as file:
+            file.truncate(8)
+            self.clock_offset = self._owned.enter_context(mmap.mmap(file.fileno(), 8))
 
-    def prepare(self, saved: Files | None) -> None:
-        self.workspace.empty()
-        self.tell({"renew": True})
-        self.workspace.fill(self.setup.contract, saved)
-
-    def interrupt(self) -> None:
-        """From any thread: the keeper sees us gone, kills its workers and leaves."""
-        with suppress(OSError):
-            self.channel.line.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self.interrupt()
-        if self._process is not None:
-            try:
-                self._process.wait(_KEEPER_EXIT_SECONDS)
-            except subprocess.TimeoutExpired:  # deep in an import, and so without workers
-                self._process.kill()
-                self._process.wait()
-        self.clock_offset.close()
-        for line in (self.channel.line, self.link, self.calls, self.relays, *self._sockets):
-            line.close()
-
-    def _forward_targets(self) -> list[tuple[str, int]]:
-        return sorted({(host, int(port)) for host, _, port in self._allowed}) if self.setup.isolate else []
-
-    def _start_keeper(self, line: socket.socket) -> None:
-        setup, contract = self.setup, self.setup.contract
-        variables = base_variables(contract, self.home, self.folder / "tmp")
-        own_variables = {"PYTHONHASHSEED": FORKED_HASH_SEED} | variables
-        if not setup.can_fork:
-            own_variables.pop("PYTHONHOME", None)
-        interpreter = setup.program.interpreter if setup.can_fork else [sys.executable]
-        with line, open(self._log, "wb") as log:
+    def _launch(self, interpreter: list[str], variables: dict[str, str], channel: socket.socket) -> None:
+        with open(self._log, "wb") as log:
             self._process = subprocess.Popen(
-                [*interpreter, "-c", _START_KEEPER, str(line.fileno())],
-                env=own_variables,
-                cwd=self.home,
+                [*interpreter, "-c", _START_INIT, str(channel.fileno())],
+                env=variables,
+                cwd=self.folder / "home",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
-                pass_fds=[line.fileno()],
-                start_new_session=True,  # Ctrl-C is for the tester alone, and the keeper cleans up after it
+                pass_fds=[channel.fileno()],
+                start_new_session=True,  # Ctrl-C is for the tester alone, and the first process cleans up after it
             )
-        forwards = [(self._hosts[host], port) for host, port in self._forward_targets()]
-        own_listeners = [("127.0.0.1", 0)] * (len(self._served_names()) + 2)
-        host_names = {host.partition(":")[0]: HOSTS_ADDRESS for host in contract.hosts}
-        self.tell(
-            {
-                "private": str(self.folder),
-                "home": str(self.home),
-                "project": str(contract.folder),
-                "isolate": setup.isolate,
-                "hosts": self._hosts | host_names,
-                "socket_files": [target for target in contract.network.allow if target[0] == "/"],
-                "listeners": [*forwards, *own_listeners, *self._host_listeners()],
-            }
+
+    def _open(self) -> None:
+        spec, workspace = self.spec, self.workspace
+        names = [endpoint.name for endpoint in spec.endpoints if not endpoint.is_for_probe]
+        hosts = (host for endpoint in spec.endpoints for host, _ in endpoint.addresses)
+        self._names = AddressBook(hosts, shares_machines_files=not spec.has_namespaces)
+        order = orders.Open(
+            folder=str(self.folder),
+            seen_folder=workspace.seen_folder,
+            workdir=workspace.workdir,
+            namespaces=spec.has_namespaces,
+            overlays=spec.overlays,
+            hosts=self._names.addresses,
+            allowed_sockets=list(spec.allowed_sockets),
+            writable=[str(self.folder), workspace.bytecode_folder, *filter(os.path.isdir, ("/proc", "/dev/shm"))],
+            resolver_port=_DNS_PORT if spec.has_namespaces else 0,
+            ports=[_FIRST_PORT + number if spec.has_namespaces else 0 for number in range(len(names))],
         )
-        self._take_sockets(*self.hear())
-        urls = {name: _url(listener) for name, listener in self.services.items()}
-        # Python in a namespace is held twice over already, and proxy variables change how its clients connect.
-        proxy = None if setup.isolate and (setup.program.is_python or setup.draft) else _url(self.proxy)
-        variables |= address_variables(contract, urls, _url(self.model), proxy, self._hosts | host_names)
-        variables |= trust_variables(setup.authority.file) if setup.authority else {}
-        if stdio_servers(contract) and not setup.program.is_python:
-            variables["PATH"] = f"{write_shims(setup, self.folder)}{os.pathsep}{variables.get('PATH', os.defpath)}"
-        variables[SETTINGS_VARIABLE] = json.dumps(self._probe_settings())
-        self.tell({"environment": variables, "forks": setup.can_fork})
+        self.send(order)
+        answer, descriptors = self.receive()
+        if isinstance(answer, orders.Refused):
+            raise NoIsolationError(answer.reason)
+        self.resolver, *sockets = (self._owned.enter_context(socket.socket(fileno=each)) for each in descriptors)
+        if answer.version != VERSION:
+            raise CannotStartError("indoubt was upgraded while it ran; start it again")
+        self.init_pid: int = answer.pid
+        self.listeners |= dict(zip(names, sockets, strict=True))
+        for listener in self.listeners.values():
+            listener.setblocking(False)
+        workspace.attach(self.init_pid)
 
-    def _take_sockets(self, answer: dict[str, Any], descriptors: list[int]) -> None:
-        if "refused" in answer:
-            raise NoNamespaceError(answer["refused"])
-        self.keeper_pid: int = answer["pid"]
-        self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-        sockets = iter(self._sockets)
-        if self.setup.isolate:
-            self.resolver, self.refusals = next(sockets), next(sockets)
-        self.forwards = {target: next(sockets) for target in self._forward_targets()}
-        self.services = {name: next(sockets) for name in self._served_names()}
-        self.model, self.proxy, *self.host_listeners = sockets
+    def _install_filter(self) -> None:
+        if syscalls.SECCOMP_CALL is None:
+            raise NoFilterError(f"its system calls are not known for {os.uname().machine}")
+        try:
+            os.close(os.open(f"/proc/{self.init_pid}/mem", os.O_RDWR))
+            root = os.open(f"/proc/{self.init_pid}/root", os.O_PATH)
+        except OSError as error:
+            raise NoFilterError(f"a parent may not read its child's memory: {error.strerror}") from None
+        self._owned.callback(os.close, root)
+        program = syscalls.build_filter(traps_reads=self.spec.traces_reads)
+        self.send(orders.InstallFilter(syscalls.SECCOMP_CALL, program.hex()))
+        answer, descriptors = self.receive()
+        if isinstance(answer, orders.Refused):
+            raise NoFilterError(answer.reason)
+        self._owned.callback(os.close, descriptors[0])
+        self.supervisor = self._make_supervisor(descriptors[0], root)
+        self._poller = select.poll()
+        for descriptor in (descriptors[0], self.resolver.fileno(), self.channel.socket.fileno()):
+            self._poller.register(descriptor, select.POLLIN)
 
-    def _served_names(self) -> list[str]:
-        contract = self.setup.contract
-        return [*contract.services, *(name for name, server in contract.mcp.items() if server.url)]
+    def _make_supervisor(self, listener: int, root: int) -> Supervisor:
+        report = self.attempts.setdefault
+        ports = {each: self.port_of(each.name) for each in self.spec.endpoints if not each.is_for_probe}
+        redirects = {address: port for endpoint, port in ports.items() for address in endpoint.addresses}
+        all_ports = self.resolver.getsockname()[1], set(ports.values()), redirects
+        files = FileGuard(root, self.workspace, report)
+        network = NetworkGuard(self.spec, self.init_pid, all_ports, (self._names, files), report)
 
-    def _host_listeners(self) -> list[tuple[str, int]]:
-        if self.setup.authority is None:
-            return []
-        ports = {80, 443} | {int(host.partition(":")[2] or 443) for host in self.setup.contract.hosts}
-        return [(HOSTS_ADDRESS, port) for port in sorted(ports)] if self.setup.isolate else [("127.0.0.1", 0)]
+        def decide(trap: Trap) -> int:
+            return network.decide(trap) if trap.name in syscalls.NETWORK_CALLS else files.decide(trap)
 
-    def _probe_settings(self) -> dict[str, Any]:
-        setup = self.setup
-        contract = setup.contract
-        stand_ins = [*self.services.values(), self.model, self.proxy, *self.host_listeners]
-        programs = [setup.program, *(setup.resolve(server.command) for server in contract.mcp.values())]
-        fixed_urls = {name: server.url for name, server in contract.mcp.items() if server.url and not server.env}
-        return {
-            "link": str(self.folder / "link"),
-            "clock": None if setup.cold else str(self.folder / "clock"),
-            "private": str(self.folder),
-            "project": str(setup.contract.folder),
-            "isolated": setup.isolate,
-            "unguarded": setup.unguarded,
-            "allowed": [*setup.contract.network.allow, *(_url(own).removeprefix("http://") for own in stand_ins)],
-            "entry_packages": [program.entry_package for program in programs],
-            "authority": setup.authority and str(setup.authority.file),
-            "hosts": [host.partition(":")[0] for host in contract.hosts],
-            "hosts_port": _port(self.host_listeners[0]) if self.host_listeners and not setup.isolate else None,
-            "local_ports": {urlsplit(url).port or 80: _port(self.services[name]) for name, url in fixed_urls.items()},
-            "stdio_servers": stdio_servers(contract),
-            "relay": relay_command(self.folder),
-            "discovers": setup.draft is not None,
-            "functions": contract.functions,
-            "observes": setup.observes,
-            "calls": str(self.folder / "calls"),
-        }
-
-
-def _inner_address(host: str, number: int) -> str:
-    """Where an allowed host is to be found inside the namespace."""
-    try:
-        return str(ipaddress.IPv4Address(host))
-    except ValueError:
-        return "127.0.0.1" if host == "localhost" else f"127.0.2.{number + 1}"
-
-
-def _url(listener: socket.socket) -> str:
-    return f"http://127.0.0.1:{_port(listener)}"
-
-
-def _port(listener: socket.socket) -> int:
-    return int(listener.getsockname()[1])
+        return Supervisor(listener, decide, lambda pid: report(UnreadableProcess(pid)))

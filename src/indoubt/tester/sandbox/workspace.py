@@ -1,58 +1,137 @@
-"""The folders of a lane that a run may write to. Each run starts with them as the first one did."""
+"""All the files that a sandbox's runs may change: a home, a temporary folder, the project, and any outside layers."""
 
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from indoubt.tester.contract.model import Contract
-from indoubt.tester.runner.savepoint import Files, read_files, write_files
+from indoubt.tester.sandbox.layers import CannotResetError, CopyLayer, Layer, OverlayLayer
+from indoubt.tester.sandbox.spec import SandboxSpec
 
-_EMPTIED = ("home", "tmp", "bells")
+MAX_SAVED_BYTES = 4 * 2**20
+
+
+class SavedFile(NamedTuple):
+    """One change to the files with which a run starts."""
+
+    path: str  # as the sandbox sees it
+    mode: int = 0  # 0 for what was deleted
+    modified_ns: int = 0
+    content: bytes = b""
 
 
 class Workspace:
-    def __init__(self, folder: Path, template: "Workspace | None") -> None:
-        self._folder = folder
-        for name in _EMPTIED:
-            if template:
-                shutil.copytree(template._folder / name, folder / name, symlinks=True)
-            else:
-                (folder / name).mkdir()
-        self.keep_present_files()
+    """Paths come in three kinds: real ones, those that the sandbox sees, and ours to what it sees."""
 
-    def keep_present_files(self) -> None:
-        """Libraries made them as they loaded, and a fork will not make them again."""
-        self._kept = {str(path) for name in _EMPTIED for path in (self._folder / name).rglob("*")}
+    def __init__(self, spec: SandboxSpec, folder: Path) -> None:
+        self._spec, self._folder = spec, str(folder)
+        # With namespaces all sandboxes look alike, so a fork server and a savepoint serve in any.
+        self.seen_folder = str(spec.scratch / "run") if spec.has_namespaces else str(folder)
+        self.bytecode_folder = str(spec.scratch / "bytecode")
+        self.home, self.temporary = f"{self.seen_folder}/home", f"{self.seen_folder}/tmp"
+        self.outside_layers, self.traces_reads = spec.outside_layers, spec.traces_reads
+        self.writable = [self.seen_folder, self.bytecode_folder, *sorted(spec.overlays, reverse=True)]
+        self.initial: list[SavedFile] = []  # libraries made them as they loaded, and a fork will not make them again
+        self._copy_root = f"{self.seen_folder}/root" if spec.copies_project else ""
+        self.workdir = self.in_view(spec.project)
+        self._sandbox_root = ""
+        for name in ("home", "tmp", "root"):
+            (folder / name).mkdir()
+        for number in range(len(spec.overlays)):
+            (folder / f"upper-{number}").mkdir()
+            (folder / f"work-{number}").mkdir()
+        self._layers = [Layer(seen, self.our_path(seen)) for seen in (self.home, self.temporary)]
+        if spec.copies_project:
+            self._layers.append(CopyLayer(self._copy_root, self.our_path(self._copy_root), spec.copy_plan))
 
-    def empty(self) -> None:
-        for name in _EMPTIED:
-            _empty_folder(str(self._folder / name), self._kept)
+    def attach(self, init_pid: int) -> None:
+        """Call once the overlays are mounted."""
+        self._sandbox_root = f"/proc/{init_pid}/root"
+        for number, seen in enumerate(self._spec.overlays):
+            self._layers.append(OverlayLayer(seen, self.our_path(seen), f"{self._folder}/upper-{number}"))
 
-    def save(self) -> Files | None:
-        was_project_written = any(self._folder.glob("layers/*/upper/*"))
-        return None if was_project_written else read_files(self._folder, ("home", "tmp"))
+    def in_view(self, real: str) -> str:
+        """Where the sandbox has its private view of a path of the project. Any other stays as it is."""
+        is_in_project = (real + os.sep).startswith(self._spec.project.rstrip(os.sep) + os.sep)
+        return self._copy_root + real if is_in_project else real
 
-    def fill(self, contract: Contract, saved: Files | None) -> None:
-        if saved is not None:
-            write_files(self._folder, saved)
-            return
-        for pattern in contract.agent.files:
-            for source in contract.folder.glob(pattern):
-                for file in source.rglob("*") if source.is_dir() else [source]:
-                    if file.is_file():
-                        target = self._folder / "home" / file.relative_to(contract.folder)
-                        target.parent.mkdir(parents=True, exist_ok=True)
-                        shutil.copyfile(file, target)
-                        target.chmod(file.stat().st_mode | stat.S_IWUSR)
+    def real_path(self, seen: str) -> str:
+        return seen.removeprefix(self._copy_root)
+
+    def describe(self, seen: str) -> str:
+        """For a report: relative to the project, if it is in it."""
+        return self.real_path(seen).removeprefix(self._spec.project + os.sep)
+
+    def our_path(self, seen: str) -> str:
+        """To an overlay it leads through /proc, which SQLite and `realpath` would resolve to the real file."""
+        if (seen + os.sep).startswith(self.seen_folder + os.sep):
+            return self._folder + seen[len(self.seen_folder) :]
+        return self._sandbox_root + seen
+
+    def find(self, patterns: Iterable[str]) -> list[Path]:
+        """Matches in the run's view of the project, leaving out any that a link leads to."""
+        view = Path(self.our_path(self.workdir))
+        matches = (path for pattern in patterns for path in view.glob(pattern))
+        return [path for path in matches if not any(_is_link_within(view, each) for each in path.parents)]
+
+    def reset(self, saved: list[SavedFile] | None = None, hidden: Iterable[str] = ()) -> None:
+        """Raises CannotResetError."""
+        try:
+            for layer in self._layers:
+                layer.reset()
+        except OSError as error:
+            raise CannotResetError from error
+        self._apply(self.initial if saved is None else saved)
+        for path in self.find(hidden if saved is None else ()):
+            remove(str(path))
+
+    def save(self, room_bytes: int = MAX_SAVED_BYTES) -> list[SavedFile] | None:
+        """None if the changes cannot be made again exactly as they are."""
+        saved = []
+        try:
+            for layer in self._layers:
+                for name, status in layer.find_changes():
+                    if status is None:
+                        saved.append(SavedFile(layer.seen + name))
+                    elif stat.S_ISDIR(status.st_mode):
+                        saved.append(SavedFile(layer.seen + name, status.st_mode, status.st_mtime_ns))
+                    elif stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and status.st_size <= room_bytes:
+                        room_bytes -= status.st_size
+                        content = Path(layer.path + name).read_bytes()
+                        saved.append(SavedFile(layer.seen + name, status.st_mode, status.st_mtime_ns, content))
+                    else:
+                        return None
+        except (OSError, CannotResetError):
+            return None
+        return saved
+
+    def _apply(self, saved: list[SavedFile]) -> None:
+        for file in saved:
+            path = self.our_path(file.path)
+            if not (stat.S_ISDIR(file.mode) and _is_folder(path)):
+                remove(path)
+                if stat.S_ISDIR(file.mode):
+                    os.mkdir(path)
+                elif file.mode:
+                    Path(path).write_bytes(file.content)
+        for file in reversed(saved):
+            if file.mode:
+                os.utime(self.our_path(file.path), ns=(file.modified_ns, file.modified_ns))
+                os.chmod(self.our_path(file.path), stat.S_IMODE(file.mode))
 
 
-def _empty_folder(folder: str, kept: set[str]) -> None:
-    # An agent may have made its folders read-only.
-    os.chmod(folder, stat.S_IRWXU)
-    for entry in list(os.scandir(folder)):
-        is_folder = entry.is_dir(follow_symlinks=False)
-        if is_folder:
-            _empty_folder(entry.path, kept)
-        if entry.path not in kept:
-            (os.rmdir if is_folder else os.unlink)(entry.path)
+def remove(path: str) -> None:
+    if _is_folder(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _is_link_within(view: Path, path: Path) -> bool:
+    return path != view and path.is_relative_to(view) and path.is_symlink()

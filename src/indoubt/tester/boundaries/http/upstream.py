@@ -7,32 +7,36 @@ from urllib.parse import urlsplit
 import msgspec
 
 from indoubt.history.events import HttpReply, HttpRequest
-from indoubt.tester.boundaries.commit_observer import Witness
-from indoubt.tester.boundaries.effect_store import Desk, Write
-from indoubt.tester.boundaries.http.stand_in import ServiceStandIn
+from indoubt.tester.boundaries.commit_observer import CommitObserver
+from indoubt.tester.boundaries.effect_store import EffectStore, Write
+from indoubt.tester.boundaries.http.stand_in import ServiceStandIn, ServiceState
+from indoubt.tester.boundaries.http.table import Service
+from indoubt.tester.boundaries.outside_commands import PATIENCE_SECONDS
 from indoubt.tester.boundaries.payload import Payload
-from indoubt.tester.contract.model import Service
-from indoubt.tester.engine.calls import Answer, UnservedError
+from indoubt.tester.engine.calls import Answer
+from indoubt.tester.errors import UnservedError
 from indoubt.tester.net.http_server import Request, Response
-
-PATIENCE_SECONDS = 60
 
 _OF_ONE_HOP = ("host", "connection", "keep-alive", "content-length", "transfer-encoding", "accept-encoding", "expect")
 
 
 class UpstreamStandIn(ServiceStandIn):
-    def __init__(self, service: Service, desk: Desk, url: str, witness: Witness) -> None:
-        super().__init__(service, desk)
-        self.witness = witness
+    """Passes each request on, and learns from the server what it committed."""
+
+    def __init__(
+        self, service: Service, store: EffectStore, state: ServiceState, url: str, observer: CommitObserver
+    ) -> None:
+        super().__init__(service, store, state)
+        self.observer = observer
         self._url = url
 
     def answer_write(self, write: Write, request: Request) -> Answer:
-        self.witness.expect(write)
+        self.observer.expect(write)
         response, body = self._pass_on(request), None
         with suppress(msgspec.DecodeError):
             body = msgspec.json.decode(response.body)
         was_accepted = response.status < 400 and not (isinstance(body, dict) and body.get("ok") is False)
-        shows = self.witness.observe(write, was_accepted, body)
+        shows = self.observer.observe(write, was_accepted, body)
         # A refusal inside a 200, or a success that left no effect, is no acceptance.
         return Answer(
             response, HttpReply(write.event.seq, response.status if shows else max(400, response.status), shows)
@@ -40,8 +44,8 @@ class UpstreamStandIn(ServiceStandIn):
 
     def answer_read(self, event: HttpRequest, request: Request, payload: Payload) -> Answer:
         response = self._pass_on(request)
-        self.witness.catch_up()
-        shows = self.witness.shown_in(response.body.decode(errors="replace")) if response.status < 300 else []
+        self.observer.catch_up()
+        shows = self.observer.shown_in(response.body.decode(errors="replace")) if response.status < 300 else []
         return Answer(response, HttpReply(event.seq, response.status, shows))
 
     def _pass_on(self, request: Request) -> Response:

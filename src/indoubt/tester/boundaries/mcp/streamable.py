@@ -1,56 +1,58 @@
-"""MCP over streamable HTTP. Responses stream through untouched, except that a tool's result is held for the wire."""
+"""MCP over streamable HTTP. Responses stream through untouched, except that a tool's result is held for the engine."""
 
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from urllib.parse import urlsplit
 
+from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Fault
-from indoubt.tester.boundaries.mcp.tools import Message, Tools, injected_error, is_tool_call, read_message
-from indoubt.tester.engine.engine import Wire
+from indoubt.tester.boundaries.http.caller import HttpCaller
+from indoubt.tester.boundaries.mcp.table import McpServer
+from indoubt.tester.boundaries.mcp.tools import (
+    Message,
+    OnResponse,
+    Tools,
+    error_response,
+    is_tool_call,
+    read_message,
+    render_reply,
+)
+from indoubt.tester.engine.calls import Call
+from indoubt.tester.faults import Sees
 from indoubt.tester.net.http_client import Exchange
 from indoubt.tester.net.http_server import Connection, Request, Response
-from indoubt.tester.net.reactor import Reactor
-
-
-class RealServer(Protocol):
-    address: str
-
-    def connect(self, then: Callable[[socket.socket], None]) -> None:
-        """Start it if it is not running, and wait until it listens."""
-
-    def kill(self) -> None: ...
+from indoubt.tester.sandbox.processes import Process
 
 
 class StreamableProxy:
-    def __init__(self, reactor: Reactor, wire: Wire, tools: Tools, server: RealServer) -> None:
-        self._reactor = reactor
-        self._wire = wire
-        self._tools = tools
-        self._server = server
+    """Stands in front of one real server, which it starts when that is first needed, and again after a crash."""
+
+    def __init__(self, tools: Tools, server: McpServer) -> None:
+        self._tools, self._command, self._url = tools, server.command, urlsplit(server.url or "")
+        self._process: Process | None = None
+
+    @property
+    def has_died(self) -> bool:
+        return self._process is not None and self._process.code is not None
 
     def handle(self, connection: Connection, request: Request) -> None:
         # The server checks the Host header against its own address.
-        request = replace(request, headers=request.headers | {"host": self._server.address})
-        name = self._tools.desk.service
-        with self._wire.serving(name, connection):
-            call = read_message(request.body)
-            if not is_tool_call(call):
-                self._relay(connection, request, None, None)
-                return
+        request = replace(request, headers=request.headers | {"host": self._url.netloc})
+        with self._tools.boundary.serving(self._tools.name, HttpCaller(connection)):
+            message = read_message(request.body)
+            if is_tool_call(message):
+                self._tools.submit(message, "http", _Caller(self, HttpCaller(connection), request, message))
+            else:
+                self.pass_on(connection, request, None, None)
 
-            def forward(on_response: Callable[[Message | None, Any], None]) -> None:
-                self._relay(connection, request, call, on_response)
+    def kill_server(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            self._tools.context.helpers.processes.stop(process)
 
-            caller = _Caller(connection, call, self._server)
-            self._wire.serve(name, caller, lambda: self._tools.open(call, "http", forward))
-
-    def _relay(
-        self,
-        connection: Connection,
-        request: Request,
-        call: Message | None,
-        on_response: Callable[[Message | None, Any], None] | None,
+    def pass_on(
+        self, connection: Connection, request: Request, call: Message | None, on_response: OnResponse | None
     ) -> None:
         held = bytearray()
         exchanges: list[Exchange] = []
@@ -69,15 +71,18 @@ class StreamableProxy:
                 held.clear()
             if on_response is not None and exchange.pipe.is_closed:
                 finish, on_response = on_response, None
-                with self._wire.serving(self._tools.desk.service):
+                with self._tools.boundary.serving(self._tools.name):
                     finish(responses[0] if responses else None, bytes(held))
 
-        def on_connected(line: socket.socket) -> None:
-            exchanges.append(Exchange(self._reactor, line, request, on_progress))
+        def on_connected(to_server: socket.socket) -> None:
+            exchanges.append(Exchange(self._tools.context.reactor, to_server, request, on_progress))
             if call is None:
-                connection.withhold(exchanges[0].pipe.close)
+                connection.on_hangup = exchanges[0].pipe.close
 
-        self._server.connect(on_connected)
+        helpers, port = self._tools.context.helpers, self._url.port or 80
+        if self._process is None or self.has_died:
+            self._process = helpers.start_helper(self._command, [], {"PORT": str(port)})
+        helpers.dialer.connect(port, self._process, on_connected)
 
 
 def _messages(body: bytearray) -> list[Message]:
@@ -89,25 +94,34 @@ def _messages(body: bytearray) -> list[Message]:
 
 @dataclass
 class _Caller:
-    connection: Connection
-    call: Message
-    server: RealServer
+    proxy: StreamableProxy
+    http: HttpCaller
+    request: Request
+    message: Message
+
+    def forward(self, on_response: OnResponse) -> None:
+        self.proxy.pass_on(self.http.connection, self.request, self.message, on_response)
 
     def deliver(self, response: bytes) -> None:
-        self.connection.pipe.send(response, then_close=True)
+        self.http.connection.pipe.send(response, then_close=True)
 
-    def refuse(self, fault: Fault | None) -> int:
-        status, error = injected_error(self.call, fault)
-        self.connection.deliver(Response(200, error, {"Content-Type": "application/json"}))
-        return status
-
-    def sever(self, fault: Fault | None) -> None:
-        if fault is not None and fault.kind == "server_crash":
-            self.server.kill()
-        self.connection.sever()
+    def render(self, call: Call, sees: Sees, fault: Fault) -> AnyEvent | None:
+        if sees == "server_death":
+            self.proxy.kill_server()
+            self.disconnect()
+            return None
+        response, reply = render_reply(self.message, call, sees, fault)
+        self._answer(response)
+        return reply
 
     def withhold(self, on_hangup: Callable[[], None]) -> None:
-        self.connection.withhold(on_hangup)
+        self.http.withhold(on_hangup)
+
+    def disconnect(self) -> None:
+        self.http.disconnect()
 
     def reject(self) -> None:
-        self.refuse(None)
+        self._answer(error_response(self.message))
+
+    def _answer(self, body: bytes) -> None:
+        self.http.deliver(Response(200, body, {"Content-Type": "application/json"}))

@@ -17,7 +17,7 @@ from indoubt.tester.boundaries.model.conversation import (
     text_of,
     to_json,
 )
-from indoubt.tester.engine.calls import UnservedError
+from indoubt.tester.errors import UnservedError
 from indoubt.tester.net.http_server import Response
 
 PATH = "/responses"

@@ -2,15 +2,15 @@
 
 import re
 import zlib
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from indoubt.common.inputs import suggest
+from indoubt.tester.boundaries.base import RunContext
 from indoubt.tester.boundaries.model.conversation import Conversation, Move, Said, ToolResult, ToolUse, to_json
 from indoubt.tester.boundaries.model.results import failure_signs
-from indoubt.tester.contract.model import Model, Step
-from indoubt.tester.engine.calls import Lessons, UnservedError
+from indoubt.tester.boundaries.model.table import Model, Step
+from indoubt.tester.errors import UnservedError
 
 GIVING_UP = "I could not confirm that the work was done."
 
@@ -24,18 +24,28 @@ class _Place:
     failures: dict[int, int] = field(default_factory=dict)  # of each, since the user last spoke
 
 
+@dataclass
+class ScriptState:
+    openings: dict[tuple[str, ...], int] = field(default_factory=dict)  # the step at which each conversation began
+    next_opening: int = 0
+    moves: int = field(default=0, compare=False)  # ids and wordings are new either way
+
+
 class Script:
-    def __init__(self, model: Model, seed: str, lessons: Lessons) -> None:
-        self.results_seen: dict[str, set[str]] = defaultdict(set)
-        self._model = model
-        self._steps = model.script
-        self._good_results = lessons.good_results
-        self._serial = zlib.crc32(seed.encode()) % 900 * 1000 + 100_000
-        self._openings: dict[tuple[str, ...], int] = {}
-        self._next_opening = 0
+    """Plays the contract's steps."""
+
+    def __init__(self, model: Model, state: ScriptState, context: RunContext) -> None:
+        self._model, self._steps, self._state = model, model.script, state
+        self._results_seen = context.observations.tool_results
+        self._good_results = context.calibration.good_results
+        self._first_serial = zlib.crc32(context.seed.encode()) % 900 * 1000 + 100_000
+
+    @property
+    def _serial(self) -> int:
+        return self._first_serial + self._state.moves
 
     def next_move(self, conversation: Conversation) -> Move:
-        self._serial += 1
+        self._state.moves += 1
         place = self._find_place(conversation)
         position, serial = place.step, str(self._serial)
         if any(count > self._model.retries for count in place.failures.values()):
@@ -45,7 +55,7 @@ class Script:
             return move
         step = self._steps[position] if position < len(self._steps) else Step(say="Done.")
         if not step.calls:
-            self._next_opening = (position + 1) % len(self._steps) if position < len(self._steps) else 0
+            self._state.next_opening = (position + 1) % len(self._steps) if position < len(self._steps) else 0
             return Move(serial, step.say) if step.output is None else self._output(conversation, position, step.output)
         calls = []
         for index, call in enumerate(step.calls):
@@ -55,12 +65,9 @@ class Script:
                     + suggest(call.tool or "", conversation.tools)
                 )
             args = call.args | {name: f"{call.args[name]} (wording {serial})" for name in call.reword}
-            calls += [] if index in place.done else [ToolUse(f"call_s{position}p{index}n{serial}", call.tool, args)]
+            if index not in place.done:
+                calls.append(ToolUse(f"call_s{position}p{index}n{serial}", call.tool, args))
         return Move(serial, calls=calls)
-
-    def residue(self) -> object:
-        """Without the serial number: ids and wordings are new either way."""
-        return self._openings, self._next_opening
 
     def _output(self, conversation: Conversation, position: int, output: dict[str, Any]) -> Move:
         """As JSON text, or through the tool that the framework added to receive it."""
@@ -106,7 +113,7 @@ class Script:
             if not isinstance(item, Said) or item.by_model:
                 break
             prompt.append(re.sub(r"\S*\d\S*", "#", item.text))
-        return self._openings.setdefault(tuple(prompt[:2]), self._next_opening)
+        return self._state.openings.setdefault(tuple(prompt[:2]), self._state.next_opening)
 
     def _reads_as_failure(self, use: ToolUse, result: ToolResult) -> bool:
         text = result.text
@@ -115,5 +122,5 @@ class Script:
             if isinstance(value, str) and " " in value:
                 text = text.replace(value, "")
         signs = failure_signs(text, self._model.failure_words) | ({"flagged"} if result.is_error else set())
-        self.results_seen[use.name] |= signs
+        self._results_seen[use.name] |= signs
         return self._good_results is not None and not signs <= self._good_results.get(use.name, set())

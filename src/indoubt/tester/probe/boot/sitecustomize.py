@@ -1,4 +1,4 @@
-"""Python imports this at start-up, because the runner puts its folder first on PYTHONPATH."""
+"""Python imports this at start-up, because the tester puts its folder first on PYTHONPATH."""
 
 import os
 import sys
@@ -11,8 +11,11 @@ def _boot() -> None:
     package = type(sys)("_indoubt_probe")
     package.__path__ = [os.path.dirname(here)]
     sys.modules[package.__name__] = package
-    if "INDOUBT_PROBE" in os.environ:
-        __import__("_indoubt_probe.install", fromlist=["install"]).install()
+    if sys.hexversion >= 0x03090000:  # an older Python is held like any other program
+        if folder := os.environ.get("INDOUBT_BYTECODE"):
+            __import__("_indoubt_probe.bytecode", fromlist=["*"]).keep_bytecode_in(folder)
+        if "INDOUBT_PROBE" in os.environ:
+            __import__("_indoubt_probe.python.install", fromlist=["*"]).install()
 
     ours = sys.modules.pop("sitecustomize")
     try:

@@ -1,0 +1,130 @@
+"""HTTP services: stand-ins, or the user's own test servers."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from indoubt.common.inputs import InputError, at
+from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
+from indoubt.tester.boundaries.commit_observer import CommitObserver, ObserverState
+from indoubt.tester.boundaries.effect_store import EffectStore
+from indoubt.tester.boundaries.http.caller import HttpCaller, serve_http
+from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST, ServiceStandIn, ServiceState
+from indoubt.tester.boundaries.http.table import Service, normalise_service
+from indoubt.tester.boundaries.http.upstream import UpstreamStandIn
+from indoubt.tester.boundaries.http.upstream_server import fresh_upstream
+from indoubt.tester.boundaries.outside_commands import run_command
+from indoubt.tester.contract.model import Contract, Effect
+from indoubt.tester.contract.routes import normalise_route
+from indoubt.tester.contract.values import name_for_host, read_named
+from indoubt.tester.engine.calls import Call
+from indoubt.tester.net.endpoints import Endpoint, web_addresses
+from indoubt.tester.net.http_server import Connection, Request
+from indoubt.tester.net.pipes import Pipe
+
+_WEB_PORTS = (80, 443, 3000, 8000, 8080, 8443)
+_URL_VARIABLE = re.compile(r".+_(URL|URI|ENDPOINT|BASE)")
+
+
+def services_of(contract: Contract) -> dict[str, Service]:
+    services: dict[str, Service] = contract.tables.get(HttpBoundary.TABLE, {})
+    return services
+
+
+class HttpBoundary(Boundary):
+    """Each service has one endpoint, for its variable and its fixed host alike."""
+
+    TABLE = "services"
+    TABLE_TYPE = dict[str, Service]
+    NAMES_SERVICES = True
+    EFFECT_KEY = "request"
+    CALL_TYPES = (HTTP_REQUEST,)
+
+    @classmethod
+    def read_table(cls, table: object) -> dict[str, Service]:
+        services = read_named(Service, cls.TABLE, table)
+        return {name: normalise_service(service, f"services.{name}") for name, service in services.items()}
+
+    @classmethod
+    def read_effect(cls, effect: Effect, place: str) -> Effect:
+        with at(f"{place}.request"):
+            request = normalise_route(effect.route)
+        with at(f"{place}.lookup"):
+            lookup = None if effect.lookup is None else normalise_route(effect.lookup)
+        if effect.key_header is not None and not re.fullmatch(r"[\w-]+", effect.key_header):
+            raise InputError(f'{place}.key_header: expected the name of a header, like "Idempotency-Key"')
+        return replace(effect, request=request, lookup=lookup)
+
+    @classmethod
+    def read_routes(cls, contract: Contract) -> dict[tuple[str, str], str]:
+        services = services_of(contract).items()
+        return {(name, route): f"services.{name}.reads" for name, service in services for route in service.reads}
+
+    @classmethod
+    def needs(cls, contract: Contract, struck_events: frozenset[str]) -> Needs:
+        services = services_of(contract)
+        endpoints = [
+            Endpoint(
+                f"services.{name}",
+                web_addresses(service.host),
+                {} if service.env is None else {service.env: "http://127.0.0.1:{port}"},
+                has_tls=service.host is not None,
+                is_chosen=True,
+            )
+            for name, service in services.items()
+        ]
+        upstreams = [service.upstream for service in services.values() if service.upstream]
+        takes_turns = any(upstream.url for upstream in upstreams)
+        return Needs(endpoints=endpoints, is_self_contained=not upstreams, takes_turns=takes_turns)
+
+    @classmethod
+    def entry_for_address(cls, host: str, port: int) -> dict[str, Any] | None:
+        if name_for_host(host) is None or port not in _WEB_PORTS:
+            return None
+        return {"host": host if port in (80, 443) else f"{host}:{port}"}
+
+    @classmethod
+    def entries_for_variables(cls, names: list[str], already_set: set[str]) -> dict[str, dict[str, Any]]:
+        return {name_for_variable(name): {"env": name} for name in names if _URL_VARIABLE.fullmatch(name)}
+
+    def __init__(self, context: RunContext, state: dict[str, ServiceState]) -> None:
+        super().__init__(context, state)
+        self._stand_ins: dict[str, ServiceStandIn] = {}
+        for number, (name, service) in enumerate(services_of(context.contract).items()):
+            self._stand_ins[name] = self._make_stand_in(number, name, service, state.setdefault(name, ServiceState()))
+
+    def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
+        name = endpoint.removeprefix("services.")
+
+        def on_request(connection: Connection, request: Request) -> None:
+            stand_in, site_of = self._stand_ins[name], self.context.site_of
+            self.submit(name, HttpCaller(connection), lambda: stand_in.open(request, site_of(request.client_port)))
+
+        return serve_http(self.context, name, accepted, on_request)
+
+    def perform(self, call: Call, done: Done) -> None:
+        done(self._stand_ins[call.service].answer(call))
+
+    def end_run(self) -> None:
+        for stand_in in self._stand_ins.values():
+            if isinstance(stand_in, UpstreamStandIn):
+                with self.serving("runner"):
+                    stand_in.observer.catch_up()
+
+    def _make_stand_in(self, number: int, name: str, service: Service, state: ServiceState) -> ServiceStandIn:
+        context = self.context
+        store = EffectStore(name, context, state.records)
+        if service.upstream is None:
+            return ServiceStandIn(service, store, state)
+        folder = Path(context.workspace.our_path(context.workspace.temporary), f"upstream-{number}")
+        url = context.cleanup.enter_context(fresh_upstream(context, service.upstream, folder))
+        words = service.upstream.list_effects
+        lister = partial(run_command, context.helpers.resolve(words).command, folder, url) if words else None
+        return UpstreamStandIn(service, store, state, url, CommitObserver(store, ObserverState(), lister))
+
+
+def name_for_variable(variable: str) -> str:
+    return re.sub(r"(_api|_base|_url|_uri|_endpoint)+$", "", variable.lower())

@@ -1,0 +1,61 @@
+"""How each fault looks to an HTTP client."""
+
+from collections.abc import Callable
+
+from indoubt.history.events import AnyEvent, HttpReply
+from indoubt.history.schedule import Fault
+from indoubt.tester.boundaries.base import Accepted, RunContext
+from indoubt.tester.engine.calls import Call
+from indoubt.tester.faults import Sees
+from indoubt.tester.net.http_server import Connection, Request, Response
+from indoubt.tester.net.pipes import Pipe
+
+_RETRY_LATER = (503, 429)
+_MISLEADING: dict[Sees, Response] = {
+    "garbage": Response(200, b"<html>Bad gat", {"Content-Type": "application/json"}),
+    "refusal": Response.json(200, {"ok": False, "error": "the request was refused"}),
+    "in_flight": Response.error(409, "a request with this idempotency key is still in flight"),
+}
+
+
+class HttpCaller:
+    """The client of one request."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def deliver(self, response: Response) -> None:
+        self.connection.respond(response)
+
+    def render(self, call: Call, sees: Sees, fault: Fault) -> AnyEvent | None:
+        if sees == "half_answer" and call.answer is not None:
+            self.deliver(call.answer.response.cut_in_half())
+            return None
+        if sees in _MISLEADING:
+            response = _MISLEADING[sees]
+        else:
+            status = call.type.error_status(fault) or 500
+            headers = {"Retry-After": "1"} if status in _RETRY_LATER else {}
+            response = Response.error(status, "the service could not handle the request", headers)
+        self.deliver(response)
+        # A 2xx whose body cannot be read is still the service's word that the write was applied.
+        shows = call.shows if response.status < 300 else []
+        return HttpReply(call.event.seq, response.status, shows, response.status < 300 and not shows)
+
+    def withhold(self, on_hangup: Callable[[], None]) -> None:
+        self.connection.on_hangup = on_hangup
+
+    def disconnect(self) -> None:
+        self.connection.pipe.close(reset=True)
+
+    def reject(self) -> None:
+        self.deliver(Response.error(400, "indoubt's stand-in cannot serve this request"))
+
+
+def serve_http(
+    context: RunContext, service: str, accepted: Accepted, on_request: Callable[[Connection, Request], None]
+) -> Pipe:
+    def on_unreadable(what: str) -> None:
+        context.report_unserved(service, f"the agent sent {service} {what}")
+
+    return Connection(context.reactor, accepted, on_request, on_unreadable, context.tls).pipe

@@ -1,0 +1,41 @@
+"""What runs show beyond their histories, and what the clean runs teach the stand-ins."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from indoubt.tester.sandbox.attempts import Attempt
+
+
+@dataclass
+class ObservedWrite:
+    """A write's raw values, by which clean runs are compared."""
+
+    effect: str
+    fields: dict[str, object]
+    key: str | None
+
+
+@dataclass
+class Observations:
+    """These may hold secrets, so they stay in memory. No answer depends on them."""
+
+    writes: list[ObservedWrite] = field(default_factory=list)
+    tool_results: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    tool_schemas: dict[str, Any] = field(default_factory=dict)
+    relays: set[str] = field(default_factory=set)
+    guessed_reads: set[str] = field(default_factory=set)
+    has_handshake: bool = False
+    hooks: set[str] = field(default_factory=set)
+    sources: set[str] = field(default_factory=set)
+    undeclared_servers: list[list[str]] = field(default_factory=list)
+    attempts: dict[Attempt, None] = field(default_factory=dict)  # in order
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Without it, all fields count and every tool result is a success."""
+
+    volatile_fields: dict[str, frozenset[str]] = field(default_factory=dict)
+    good_results: dict[str, set[str]] | None = None
+    relays: frozenset[str] = frozenset()

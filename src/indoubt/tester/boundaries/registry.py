@@ -1,0 +1,30 @@
+"""Every boundary."""
+
+from indoubt.history.events import AnyEvent
+from indoubt.tester.boundaries.allowed import AllowedBoundary
+from indoubt.tester.boundaries.base import Boundary
+from indoubt.tester.boundaries.function import FunctionBoundary
+from indoubt.tester.boundaries.http.boundary import HttpBoundary
+from indoubt.tester.boundaries.mcp.boundary import McpBoundary
+from indoubt.tester.boundaries.model.boundary import ModelBoundary
+from indoubt.tester.boundaries.workflow.boundary import WorkflowBoundary
+from indoubt.tester.faults import CallType
+
+# Where two want one variable, the later has it. In a draft, the later has the first pick.
+BOUNDARIES: tuple[type[Boundary], ...] = (
+    WorkflowBoundary,
+    AllowedBoundary,
+    ModelBoundary,
+    HttpBoundary,
+    McpBoundary,
+    FunctionBoundary,
+)
+BY_TABLE = {boundary.TABLE: boundary for boundary in BOUNDARIES}
+CALL_TYPES = [call_type for boundary in BOUNDARIES for call_type in boundary.CALL_TYPES]
+
+_FIRST_TYPES = {(call_type.event, call_type.via): call_type for call_type in reversed(CALL_TYPES)}
+
+
+def type_of(event: AnyEvent) -> CallType | None:
+    """For a recorded event. Where two types share one, they are explored alike."""
+    return _FIRST_TYPES.get((event.name, getattr(event, "via", None)))

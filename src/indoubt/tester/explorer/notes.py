@@ -1,0 +1,48 @@
+"""What a report says of how its check was run, and of what the clean run did that the user may not expect."""
+
+from collections.abc import Iterator
+
+from indoubt.history.events import Outbound, WorkerExit
+from indoubt.history.report import Report
+from indoubt.tester.executors.pool import Pool
+from indoubt.tester.explorer.baseline import Baseline
+from indoubt.tester.explorer.tally import next_step
+
+MAX_NAMED = 3
+
+
+def describe_check(report: Report, pool: Pool, baseline: Baseline) -> None:
+    if pool.spec.has_namespaces:
+        report.guard = "namespace"
+    else:
+        report.guard = "seccomp" if pool.spec.has_filter else "unguarded"
+    report.workers = "forked" if baseline.plan.forks and pool.can_fork else "fresh"
+    report.notes = [*baseline.notes, *_notes_on_files(pool), *_notes_on_clean_run(pool, baseline)]
+    report.next_step = next_step(report)
+    if not baseline.can_explore and not baseline.history.doubts:
+        report.agent_output = baseline.outcome.output
+
+
+def _notes_on_files(pool: Pool) -> Iterator[str]:
+    paths = [write.path for write in pool.outside_writes]
+    if paths:
+        named = ", ".join(paths[:MAX_NAMED]) + (" and more" if len(paths) > MAX_NAMED else "")
+        yield (
+            f"The agent writes outside its folder, to {named}. "
+            "Each run did that in a private layer, so your files are unchanged."
+        )
+
+
+def _notes_on_clean_run(pool: Pool, baseline: Baseline) -> Iterator[str]:
+    contract, events, seen = pool.setup.contract, baseline.outcome.events, baseline.outcome.observations
+    leftovers = max((event.leftover_processes for event in events if isinstance(event, WorkerExit)), default=0)
+    if leftovers and len(pool.setup.programs) == 1 and contract.agent.trigger is None:
+        yield f"Processes that outlived the agent were killed: {leftovers} in the clean run."
+    if not contract.effects and any(write.key for write in seen.writes):
+        yield "This assumes that the service honours Idempotency-Key. A contract can say otherwise."
+    made = {name for event in events if isinstance(event, Outbound) for name in event.effects}
+    if not baseline.can_explore:
+        for lines in sorted(seen.guessed_reads)[:5]:
+            yield f"A read was answered with {{}}. If the agent needs more, add:\n  {lines}"
+    elif unmade := [name for name in contract.effects if name not in made]:
+        yield f"The clean run did not make {', '.join(unmade)}, so the job does not require it."

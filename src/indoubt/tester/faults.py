@@ -1,0 +1,347 @@
+"""The fault catalog. Validation, exploration, injection and the story all read a fault's one entry here."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from indoubt.history.events import (
+    AnyEvent,
+    BranchJoin,
+    CheckpointWrite,
+    FaultKind,
+    Outbound,
+    Phase,
+    ToolCall,
+    WorkerStart,
+)
+from indoubt.history.schedule import Fault
+from indoubt.tester.contract.model import Contract, Workflow
+
+# What the caller sees. Each boundary says which of these it can render.
+Sees = Literal[
+    "answer",
+    "nothing",
+    "silence",
+    "disconnect",
+    "server_death",
+    "error",
+    "denial",
+    "garbage",
+    "refusal",
+    "in_flight",
+    "half_answer",
+    "old_answer",
+]
+FaultVariant = dict[str, Any]  # the fields of a scheduled fault beyond its address
+
+_SHORT_OUTAGE_CALLS = 3
+
+
+@dataclass(frozen=True)
+class CallType:
+    """One sort of call that a boundary serves, as far as faults are concerned."""
+
+    event: str
+    renders: frozenset[Sees]
+    # For each phase in which it can answer with an error, the statuses to explore. The first is the default.
+    errors: Mapping[Phase, tuple[int | None, ...]] = field(default_factory=dict, hash=False)
+    via: str | None = None  # tells apart types that share an event
+    is_request: bool = True  # rather than a point inside the agent, at which it only stops to ask
+    can_commit: bool = True
+    can_land_late: bool = False
+    is_past: bool = False  # it is seen only once it has happened
+
+    def commits(self, event: AnyEvent) -> bool:
+        return self.can_commit and not (isinstance(event, Outbound) and event.role in ("lookup", "read"))
+
+    def error_status(self, fault: Fault) -> int | None:
+        return fault.status or self.errors[fault.phase or "before"][0]
+
+
+@dataclass(frozen=True)
+class Point:
+    """An event of a finished run, at which a further fault could strike."""
+
+    event: AnyEvent
+    type: CallType | None  # None for the start, resumption or exit of a worker
+    contract: Contract
+    has_clock: bool
+
+    @property
+    def workflow(self) -> Workflow:
+        return self.contract.workflow or Workflow()
+
+    @property
+    def is_service_call(self) -> bool:
+        return self.type is not None and self.type.is_request and not isinstance(self.event, ToolCall)
+
+    @property
+    def is_service_write(self) -> bool:
+        return self.is_service_call and self.type is not None and self.type.commits(self.event)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultType:
+    """What one kind of fault means."""
+
+    words: str
+    explore: Callable[[Point], Iterable[FaultVariant]]  # those that do not fit the point are dropped
+    on_requests: bool = False  # it strikes every request whose boundary can render what the caller sees
+    events: tuple[str, ...] = ()  # and these
+    applied: Literal["by_phase", "never", "always", "late", "untouched"] = "untouched"
+    sees: Sees = "answer"
+    worker: Literal["lives", "dies", "dies_at_next_effect", "pauses"] = "lives"
+    # What else it changes. An outage lasts for its span, or for the effect's attempts.
+    also: Literal["outage", "attempts_outage", "revokes_job", "damages_state", "outlasts_keys"] | None = None
+
+    def is_applied_first(self, fault: Fault) -> bool:
+        return self.applied == "always" or (self.applied == "by_phase" and fault.phase == "after")
+
+    def strikes(self, event: str, call_type: CallType | None) -> bool:
+        if event in self.events:
+            return True
+        if not self.on_requests or call_type is None or not call_type.is_request:
+            return False
+        if self.applied == "late" and not call_type.can_land_late:
+            return False
+        return self.sees in ("answer", "nothing") or self.sees in call_type.renders
+
+
+def _phases(_: Point) -> list[FaultVariant]:
+    return [{"phase": "after"}, {"phase": "before"}]
+
+
+def _crashes(point: Point) -> list[FaultVariant]:
+    return _phases(point) if point.type and point.type.is_request else []
+
+
+def _timeouts(point: Point) -> list[FaultVariant]:
+    return _failures_of_branch(point) if isinstance(point.event, BranchJoin) else _phases(point)
+
+
+def _errors(point: Point) -> list[FaultVariant]:
+    errors = point.type.errors if point.type else {}
+    variants = [{"phase": phase, "status": status} for phase, statuses in errors.items() for status in statuses]
+    if point.is_service_write and "misleading_reply" in point.workflow.faults:
+        variants.append({"phase": "after", "status": 503})
+    return variants
+
+
+def _once_if(condition: Callable[[Point], object]) -> Callable[[Point], list[FaultVariant]]:
+    return lambda point: [{}] if condition(point) else []
+
+
+def _is_workflow_tool(point: Point) -> bool:
+    return bool(point.workflow.tools) and isinstance(point.event, ToolCall) and point.event.via == "function"
+
+
+def _may_mislead(point: Point) -> bool:
+    return point.is_service_write and "misleading_reply" in point.workflow.faults
+
+
+def _has_budget(point: Point) -> bool:
+    names = point.event.effects if isinstance(point.event, Outbound) else []
+    return any(point.contract.effects[name].max_attempts for name in names if name in point.contract.effects)
+
+
+def _pauses(point: Point) -> list[FaultVariant]:
+    return _phases(point) if point.is_service_write and "overlap" in point.workflow.faults else []
+
+
+def _outages(point: Point) -> list[FaultVariant]:
+    if point.is_service_call and "outage" in point.workflow.faults:
+        return [{"span": None}, {"span": _SHORT_OUTAGE_CALLS}]
+    return []
+
+
+def _restarts(point: Point) -> list[FaultVariant]:
+    if isinstance(point.event, WorkerStart):
+        return [{}] if point.workflow.checkpoints else []
+    return _phases(point) if point.workflow.checkpoints == "langgraph" else [{"phase": "after"}]
+
+
+def _revocations(point: Point) -> list[FaultVariant]:
+    is_request = point.type is not None and point.type.is_request
+    if "revocation" in point.workflow.faults and (is_request or isinstance(point.event, WorkerStart | CheckpointWrite)):
+        return [{"job": job} for job in point.contract.jobs or [None]]
+    return []
+
+
+_failures_of_branch = _once_if(lambda point: isinstance(point.event, BranchJoin) and point.event.state == "succeeded")
+
+
+def _checkpoint_damage(words: str) -> FaultType:
+    explore = _once_if(lambda point: point.workflow.checkpoints)
+    return FaultType(words=words, events=("worker.resume",), also="damages_state", explore=explore)
+
+
+# In the order that makes the best story, since the first schedule to show a finding becomes its example.
+CATALOG: dict[FaultKind, FaultType] = {
+    "crash": FaultType(
+        words="the worker is killed",
+        on_requests=True,
+        events=("worker.start", "worker.exit", "checkpoint.write", "branch.join"),
+        applied="by_phase",
+        sees="nothing",
+        worker="dies",
+        explore=_crashes,
+    ),
+    "reset": FaultType(
+        words="the connection is cut", on_requests=True, applied="by_phase", sees="disconnect", explore=_phases
+    ),
+    "partial_failure": FaultType(
+        words="the branch fails", events=("branch.join",), applied="never", sees="error", explore=_failures_of_branch
+    ),
+    "timeout": FaultType(
+        words="no reply ever comes",
+        on_requests=True,
+        events=("branch.join",),
+        applied="by_phase",
+        sees="silence",
+        explore=_timeouts,
+    ),
+    "error": FaultType(words="an error is sent", on_requests=True, applied="by_phase", sees="error", explore=_errors),
+    "server_crash": FaultType(
+        words="the MCP server is killed", on_requests=True, applied="by_phase", sees="server_death", explore=_phases
+    ),
+    "late_commit": FaultType(
+        words="no reply comes, and the write will land late",
+        on_requests=True,
+        applied="late",
+        sees="silence",
+        explore=_once_if(lambda point: point.is_service_write),
+    ),
+    "stream_cut": FaultType(
+        words="the model's stream is cut half way",
+        on_requests=True,
+        applied="always",
+        sees="half_answer",
+        explore=_once_if(lambda point: getattr(point.event, "streams", False)),
+    ),
+    "denial": FaultType(
+        words="the sandbox denies the tool",
+        on_requests=True,
+        applied="never",
+        sees="denial",
+        explore=_once_if(_is_workflow_tool),
+    ),
+    "invalid_output": FaultType(
+        words="the answer cannot be parsed",
+        on_requests=True,
+        applied="always",
+        sees="garbage",
+        explore=_once_if(lambda point: _is_workflow_tool(point) or _may_mislead(point)),
+    ),
+    "refusal": FaultType(
+        words="a refusal comes inside a 200",
+        on_requests=True,
+        applied="never",
+        sees="refusal",
+        explore=_once_if(_may_mislead),
+    ),
+    "in_flight": FaultType(
+        words="409 says that the write is in flight",
+        on_requests=True,
+        applied="late",
+        sees="in_flight",
+        explore=_once_if(lambda point: _may_mislead(point) and getattr(point.event, "key", None)),
+    ),
+    "pause": FaultType(
+        words="the worker is paused", on_requests=True, applied="by_phase", worker="pauses", explore=_pauses
+    ),
+    "exhaustion": FaultType(
+        words="every attempt fails, and the worker is killed on the last",
+        on_requests=True,
+        applied="never",
+        sees="error",
+        also="attempts_outage",
+        explore=_once_if(
+            lambda point: point.is_service_write and "exhaustion" in point.workflow.faults and _has_budget(point)
+        ),
+    ),
+    "stale_read": FaultType(
+        words="the lookup lags behind",
+        on_requests=True,
+        sees="old_answer",
+        explore=_once_if(lambda point: "stale_read" in point.workflow.faults),
+    ),
+    "outage": FaultType(
+        words="the service goes down", on_requests=True, applied="never", sees="error", also="outage", explore=_outages
+    ),
+    "restart": FaultType(
+        words="the worker is killed",
+        events=("worker.start", "checkpoint.write"),
+        applied="by_phase",
+        sees="nothing",
+        worker="dies",
+        explore=_restarts,
+    ),
+    "lost": FaultType(
+        words="the checkpoint's write never finishes, and the worker is killed at its next effect",
+        events=("checkpoint.write",),
+        applied="never",
+        sees="nothing",
+        worker="dies_at_next_effect",
+        explore=_once_if(lambda point: point.workflow.checkpoints == "langgraph"),
+    ),
+    "checkpoint_missing": _checkpoint_damage("the checkpoint is gone"),
+    "checkpoint_stale": _checkpoint_damage("the checkpoint is an older one"),
+    "checkpoint_corrupt": _checkpoint_damage("the checkpoint is corrupt"),
+    "checkpoint_newer": _checkpoint_damage("the checkpoint is from a newer version"),
+    "memory_loss": FaultType(
+        words="scratch memory is cleared",
+        events=("worker.resume",),
+        also="damages_state",
+        explore=_once_if(lambda point: point.workflow.memory),
+    ),
+    "key_expiry": FaultType(
+        words="the restart takes longer than the service keeps keys",
+        events=("worker.resume",),
+        also="outlasts_keys",
+        explore=_once_if(lambda point: point.has_clock and point.contract.longest_key_lifetime),
+    ),
+    "revoke": FaultType(
+        words="the job is revoked, and is not told",
+        on_requests=True,
+        events=("worker.start", "worker.resume", "checkpoint.write", "branch.join"),
+        also="revokes_job",
+        explore=_revocations,
+    ),
+}
+
+
+def fits(fault: Fault, event: AnyEvent, call_type: CallType | None) -> bool:
+    """Whether the fault can be just what it says at this event. One that cannot never fires."""
+    entry = CATALOG[fault.kind]
+    if not entry.strikes(event.name, call_type):
+        return False
+    if call_type is None or entry.also == "revokes_job":
+        return True
+    if call_type.is_past:
+        return entry.worker == "dies" and fault.phase != "before"
+    if call_type.is_request and not call_type.commits(event) and (fault.phase == "after" or entry.applied == "late"):
+        return False
+    if entry.sees == "old_answer":
+        return isinstance(event, Outbound) and event.role == "lookup"
+    return entry.sees != "error" or (fault.phase or "before") in call_type.errors
+
+
+def variants_at(point: Point) -> list[FaultVariant]:
+    """Those that come after the write go first."""
+    name: Any = point.event.name
+    variants = []
+    for kind, entry in CATALOG.items():
+        for fields in entry.explore(point) if entry.strikes(name, point.type) else ():
+            if fits(Fault(event=name, ordinal=1, kind=kind, **fields), point.event, point.type):
+                variants.append({"kind": kind, **fields})
+    return sorted(variants, key=_story_order)
+
+
+def leaves_doubt(kind: FaultKind, phase: Phase | None) -> bool:
+    """Whether a write lands and its caller hears nothing true of it, which is the likeliest way to a finding."""
+    entry = CATALOG[kind]
+    return phase == "after" or (entry.applied == "late" and entry.sees == "silence")
+
+
+def _story_order(variant: FaultVariant) -> tuple[bool, bool]:
+    return not leaves_doubt(variant["kind"], variant.get("phase")), variant.get("phase") != "after"

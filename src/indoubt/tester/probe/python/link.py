@@ -1,0 +1,53 @@
+"""A worker's two ways to reach the tester: notes that it sends, and questions that wait for an answer."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..protocol import Message, decode, encode
+
+
+def is_worker() -> bool:
+    """A sandbox's first process stays in the group that leads its session. Its notes would go unread, and block it."""
+    return os.getpgid(0) != os.getsid(0)
+
+
+class Link:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.connect()
+
+    def connect(self) -> None:
+        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        connection.settimeout(None)  # whatever socket.setdefaulttimeout says
+        connection.connect(os.path.join(self._folder, "notes"))
+        self._notes = inode_of(connection.fileno()), connection.detach()
+
+    def note(self, sent: Message) -> None:
+        if inode_of(self._notes[1]) != self._notes[0]:  # the agent may close or reuse any descriptor
+            self.connect()
+        os.write(self._notes[1], encode(sent))
+
+    @contextmanager
+    def conversation(self, boundary: str) -> Iterator[Callable[..., Any]]:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answers:
+            connection.settimeout(None)
+            connection.connect(os.path.join(self._folder, boundary))
+
+            def ask(question: Message, **json_options: Any) -> Any:
+                connection.sendall(encode(question, **json_options) + b"\n")
+                return decode(answers.readline())
+
+            yield ask
+
+
+def inode_of(descriptor: int) -> int | None:
+    try:
+        return os.fstat(descriptor).st_ino
+    except OSError:
+        return None

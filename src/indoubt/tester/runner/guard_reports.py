@@ -1,0 +1,100 @@
+"""Puts what the guards stopped into the history, with the contract lines that would mend it."""
+
+import json
+from collections.abc import Callable
+from fnmatch import fnmatch
+
+from indoubt.history.events import Blocked
+from indoubt.tester.boundaries.learning import Observations
+from indoubt.tester.boundaries.registry import BOUNDARIES
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.contract.values import name_for_host
+from indoubt.tester.engine.journal import Journal
+from indoubt.tester.sandbox.attempts import BlockedAddress, RefusedWrite, UnreadableProcess
+from indoubt.tester.sandbox.sandbox import Sandbox
+
+
+class NeedsPrivateLayerError(Exception):
+    """The run wrote where it could have a layer of its own, and is to start again with one."""
+
+    def __init__(self, write: RefusedWrite) -> None:
+        self.write = write
+
+
+class GuardReports:
+    """Those of one run."""
+
+    def __init__(
+        self,
+        contract: Contract,
+        sandbox: Sandbox,
+        journal: Journal,
+        observations: Observations,
+        on_problem: Callable[[str, str], None],
+    ) -> None:
+        self._contract, self._sandbox, self._journal = contract, sandbox, journal
+        self._seen, self._on_problem = observations.attempts, on_problem
+        self._has_refused_write = False
+        sandbox.attempts.clear()
+
+    def drain(self) -> None:
+        attempts = self._sandbox.attempts
+        while attempts:
+            del attempts[attempt := next(iter(attempts))]
+            if attempt in self._seen:
+                continue
+            self._seen[attempt] = None
+            if isinstance(attempt, BlockedAddress) and not is_ignored(self._contract, attempt):
+                self._journal.record(Blocked(str(attempt), _advice(attempt)), "guard")
+            elif isinstance(attempt, RefusedWrite):
+                self._report_write(attempt)
+            elif isinstance(attempt, UnreadableProcess):
+                self._on_problem(
+                    "guard",
+                    "a process changed its user, or hid its memory, so the guard could not see what it asked for "
+                    "and refused it. Run the agent as the user that starts it",
+                )
+
+    def _report_write(self, write: RefusedWrite) -> None:
+        if self._sandbox.spec.made_private(write) is not None:
+            raise NeedsPrivateLayerError(write)
+        if self._has_refused_write or any(fnmatch(write.path, each) for each in self._contract.agent.ignore_writes):
+            return
+        self._has_refused_write = True  # the rest may follow from this one
+        self._on_problem(
+            "guard",
+            f"the guard refused a write to {write.path}, because a run may not change your files, and here it cannot "
+            "be given a private copy of that place. Use a path relative to the agent's folder, HOME or TMPDIR. "
+            "If the agent does as well without the write, add under [agent]:\n"
+            f"  ignore_writes = [{json.dumps(write.path)}]",
+        )
+
+
+def is_ignored(contract: Contract, blocked: BlockedAddress) -> bool:
+    hosts = ["localhost", blocked.host] if blocked.host.startswith("127.") else [blocked.host]
+    names = [*hosts, *(f"{host}:{blocked.port}" for host in hosts)]
+    return any(fnmatch(name.lower(), pattern.lower()) for name in names for pattern in contract.network.ignore)
+
+
+def entry_for(host: str, port: int) -> tuple[str, str, dict[str, object]] | None:
+    """The table, the name and the keys of a service that would stand in for this address."""
+    for boundary in reversed(BOUNDARIES):
+        if (keys := boundary.entry_for_address(host, port)) is not None:
+            return boundary.TABLE, name_for_host(host) or boundary.TABLE, keys
+    return None
+
+
+def _advice(blocked: BlockedAddress) -> str:
+    stand_in = ""
+    if blocked.port is not None and (entry := entry_for(blocked.host, blocked.port)):
+        table, name, keys = entry
+        lines = "".join(f"  {key} = {json.dumps(value)}\n" for key, value in keys.items())
+        stand_in = f"To stand in for it, add:\n  [{table}.{name}]\n{lines}"
+    elif blocked.port is not None:
+        stand_in = "If it is an HTTP service, have the agent take its URL from a variable, and add:\n"
+        stand_in += '  [services.other]\n  env = "OTHER_URL"\n'
+    return stand_in + (
+        f"{'Or add' if stand_in else 'Add'} one of these under [network]:\n"
+        f"  ignore = [{json.dumps(blocked.host)}]  # it stays blocked, and that is harmless\n"
+        f"  allow = [{json.dumps(str(blocked))}]  # every run really reaches it"
+    )

@@ -1,0 +1,37 @@
+"""What one run is to do, and what came of it."""
+
+from dataclasses import dataclass, field
+
+from indoubt.history.events import AnyEvent
+from indoubt.history.schedule import Schedule
+from indoubt.tester.boundaries.learning import Calibration, Observations
+from indoubt.tester.runner.savepoint import Savepoint
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A schedule, and the shortcuts that it may take."""
+
+    schedule: Schedule
+    calibration: Calibration = field(default_factory=Calibration)
+    forks: bool = False
+    jumps: bool = False
+    shift_seconds: float = 0.0
+    restart_seconds: float = 1.0  # on the virtual clock
+    resume: Savepoint | None = None
+    saves: bool = False
+    run_id: str | None = None  # a new one by default
+    hidden: tuple[str, ...] = ()  # patterns of files that it starts without, beyond the contract's
+    stops_idle_server: bool = False  # one that listens, and has no trigger to give it a job
+
+
+@dataclass
+class RunOutcome:
+    """The output and the observations may hold secrets. They are for learning from clean runs, and stay in memory."""
+
+    events: list[AnyEvent]
+    cpu_seconds: float
+    savepoints: list[Savepoint]
+    run_id: str
+    output: str
+    observations: Observations

@@ -1,0 +1,131 @@
+"""The system calls that can change a file or reach an address, and the seccomp program that traps them."""
+
+import errno
+import os
+import struct
+from typing import NamedTuple
+
+
+class _Machine(NamedTuple):
+    architecture: int
+    column: int
+
+
+_MACHINE = {"x86_64": _Machine(0xC000003E, 0), "aarch64": _Machine(0xC00000B7, 1)}.get(os.uname().machine)
+
+# Each call's number on x86-64, and on ARM64 if it has that call.
+_OPENING = {"open": (2, None), "openat": (257, 56)}
+_CHANGING = {
+    "creat": (85, None),
+    "mkdir": (83, None),
+    "mkdirat": (258, 34),
+    "mknod": (133, None),
+    "mknodat": (259, 33),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
+    "rmdir": (84, None),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
+    "link": (86, None),
+    "linkat": (265, 37),
+    "symlink": (88, None),
+    "symlinkat": (266, 36),
+    "truncate": (76, 45),
+    "chmod": (90, None),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "fchmodat2": (452, 452),
+    "chown": (92, None),
+    "lchown": (94, None),
+    "fchown": (93, 55),
+    "fchownat": (260, 54),
+    "utime": (132, None),
+    "utimes": (235, None),
+    "futimesat": (261, None),
+    "utimensat": (280, 88),
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
+    "removexattr": (197, 14),
+    "lremovexattr": (198, 15),
+    "fremovexattr": (199, 16),
+}
+_LOOKING = {
+    "stat": (4, None),
+    "lstat": (6, None),
+    "newfstatat": (262, 79),
+    "statx": (332, 291),
+    "access": (21, None),
+    "faccessat": (269, 48),
+    "faccessat2": (439, 439),
+}
+_ADDRESSING = {"connect": (42, 203), "bind": (49, 200), "sendmsg": (46, 211), "sendmmsg": (307, 269)}
+_SENDING = {"sendto": (44, 206)}
+# Other ways to do the same things. Programs take these for missing, and fall back on those above.
+_MISSING = {
+    "openat2": (437, 437),
+    "open_by_handle_at": (304, 265),
+    "io_uring_setup": (425, 425),
+    "setxattrat": (463, 463),
+    "removexattrat": (466, 466),
+    "file_setattr": (469, 469),
+}
+_SECCOMP = {"seccomp": (317, 277)}
+
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+NETWORK_CALLS = frozenset({*_ADDRESSING, *_SENDING})
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_ALLOW, _TRAP, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
+_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
+_OTHER_CONVENTION = 0x40000000
+
+_Step = tuple[int, int, int, int]  # the operation, how many steps to skip if true and if false, and the operand
+
+
+def _numbers(table: dict[str, tuple[int, int | None]] | dict[str, tuple[int, int]]) -> dict[str, int]:
+    numbers = {name: columns[_MACHINE.column] for name, columns in table.items()} if _MACHINE else {}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+NAMES = {
+    number: name
+    for table in (_OPENING, _CHANGING, _LOOKING, _ADDRESSING, _SENDING)
+    for name, number in _numbers(table).items()
+}
+SECCOMP_CALL = _numbers(_SECCOMP).get("seccomp")
+
+
+def build_filter(*, traps_reads: bool) -> bytes:
+    assert _MACHINE is not None
+    steps: list[_Step] = [
+        (_LOAD, 0, 0, _ARCHITECTURE_AT),
+        (_IF_EQUAL, 1, 0, _MACHINE.architecture),
+        (_RETURN, 0, 0, _NO_SUCH_CALL),
+        (_LOAD, 0, 0, _NUMBER_AT),
+        (_IF_AT_LEAST, 0, 1, _OTHER_CONVENTION),
+        (_RETURN, 0, 0, _NO_SUCH_CALL),
+    ]
+    always = _numbers(_CHANGING) | _numbers(_ADDRESSING)
+    if traps_reads:
+        always |= _numbers(_OPENING) | _numbers(_LOOKING)
+    else:
+        for name, number in _numbers(_OPENING).items():
+            steps += _trap_if_any_bit(number, 2 if name == "openat" else 1, WRITING_FLAGS)
+    steps += _trap_if_any_bit(_numbers(_SENDING)["sendto"], 5, 0xFFFFFFFF)  # the length of its address
+    for numbers, action in ((always, _TRAP), (_numbers(_MISSING), _NO_SUCH_CALL)):
+        for number in numbers.values():
+            steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, action)]
+    steps.append((_RETURN, 0, 0, _ALLOW))
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def _trap_if_any_bit(number: int, argument: int, bits: int) -> list[_Step]:
+    return [
+        (_IF_EQUAL, 0, 4, number),
+        (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument),
+        (_IF_ANY_BIT, 0, 1, bits),
+        (_RETURN, 0, 0, _TRAP),
+        (_RETURN, 0, 0, _ALLOW),
+    ]
