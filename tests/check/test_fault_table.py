@@ -95,6 +95,17 @@ def attempt():
     return "applied" if "result" in reply else "not_applied" if "not run" in reply["error"]["message"] else "unknown"
 """
 MCP_TABLE = '[mcp.shop]\ncommand = ["python", "server.py"]\n'
+SMTP = """
+import smtplib
+def attempt():
+    try:
+        smtplib.SMTP("smtp.mail.test", 587, timeout=30).sendmail("shop@x.test", "a@x.test", "Subject: Hi")
+    except smtplib.SMTPDataError:
+        return "not_applied"
+    except OSError:
+        return "unknown"
+    return "applied"
+"""
 SAVER = """
 from langgraph.checkpoint.base import BaseCheckpointSaver
 class Saver(BaseCheckpointSaver):
@@ -126,6 +137,13 @@ CASES = {
         REFUND + '[model]\nscript = [{ say = "Done." }]',
         HTTP.format(call=ASK_MODEL),
         "crash reset timeout error stream_cut pause outage exhaustion",
+    ),
+    "smtp": Case(
+        "smtp",
+        "smtp.message",
+        '[smtp.mail]\nhost = "smtp.mail.test"',
+        SMTP,
+        "crash reset timeout error late_commit pause outage exhaustion",
     ),
     "stubbed function": Case("python", "tool.call", FUNCTION_EFFECT, FUNCTION, f"{TOOL_KINDS} late_commit"),
     "real function": Case("python", "tool.call", FUNCTION_EFFECT + "stub = false", FUNCTION, TOOL_KINDS, True),

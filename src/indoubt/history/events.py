@@ -31,6 +31,7 @@ Phase = Literal["before", "after"]
 Role = Literal["write", "undeclared_write", "relay", "lookup", "read"]
 EventName = Literal[  # those that a schedule can count
     "http.request",
+    "smtp.message",
     "tool.call",
     "model.request",
     "worker.start",
@@ -161,6 +162,10 @@ class HttpRequest(Outbound, tag="http.request"):
     pass
 
 
+class SmtpMessage(Outbound, tag="smtp.message"):
+    pass
+
+
 class ToolCall(Outbound, tag="tool.call"):
     via: Transport = "function"
 
@@ -187,6 +192,12 @@ class Reply(Event):
 
 class HttpReply(Reply, tag="http.reply"):
     pass
+
+
+class SmtpReply(Reply, tag="smtp.reply"):
+    @property
+    def outcome(self) -> Outcome:
+        return "applied" if self.status < 300 else "not_applied"  # no gateway stands between
 
 
 class ToolReply(Reply, tag="tool.reply"):
@@ -257,6 +268,8 @@ AnyEvent = (
     | WorkerExit
     | WorkerKill
     | HttpRequest
+    | SmtpMessage
+    | SmtpReply
     | ToolCall
     | ToolReply
     | Commit

@@ -7,6 +7,7 @@ from indoubt.tester.boundaries.function import FunctionBoundary
 from indoubt.tester.boundaries.http.boundary import HttpBoundary
 from indoubt.tester.boundaries.mcp.boundary import McpBoundary
 from indoubt.tester.boundaries.model.boundary import ModelBoundary
+from indoubt.tester.boundaries.smtp import SmtpBoundary
 from indoubt.tester.boundaries.workflow.boundary import WorkflowBoundary
 from indoubt.tester.faults import CallType
 
@@ -16,6 +17,7 @@ BOUNDARIES: tuple[type[Boundary], ...] = (
     AllowedBoundary,
     ModelBoundary,
     HttpBoundary,
+    SmtpBoundary,
     McpBoundary,
     FunctionBoundary,
 )
