@@ -59,6 +59,16 @@ def test_a_blocked_host_is_named_with_the_lines_that_stand_in_for_it(system, cli
     assert '[services.payments]\n  host = "api.payments.test"' in result.doubts
 
 
+def test_a_connection_straight_after_one_to_a_stand_in_is_held(system, listener):
+    source = f"""
+        import socket
+        first, second, port = socket.socket(), socket.socket(), int(os.environ["SHOP_URL"].rpartition(":")[2])
+        first.connect(("127.0.0.1", port)); second.connect(("127.0.0.1", {listener.port}))
+    """
+    result = system.write(source).check()
+    assert (listener.visits, f"blocked 127.0.0.1:{listener.port}." in result.doubts) == (0, True)
+
+
 def test_a_datagram_and_an_abstract_socket_are_held_too(system):
     with socket.socket(type=socket.SOCK_DGRAM) as datagrams, socket.socket(socket.AF_UNIX) as abstract:
         datagrams.bind(("127.0.0.1", 0))

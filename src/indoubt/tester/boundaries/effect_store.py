@@ -33,13 +33,14 @@ class EffectStore:
         self.service, self.context, self.records = service, context, records
         self.effects = {name: effect for name, effect in contract.effects.items() if effect.service == service}
         self.all_writes_count = all_writes_count or not contract.effects
+        self._by_route = {effect.route: (name, effect) for name, effect in self.effects.items()}
         self._prefix = f"{service} " if len(contract.owners) > 1 else ""
 
     def implicit_name(self, route: str) -> str:
         return self._prefix + route
 
     def effect_for(self, route: str) -> tuple[str, Effect] | None:
-        return next(((name, effect) for name, effect in self.effects.items() if effect.route in (route, "")), None)
+        return self._by_route.get(route) or self._by_route.get("")  # one with no route is for any call
 
     def listed_by(self, route: str) -> list[str]:
         return [name for name, effect in self.effects.items() if effect.lookup == route]

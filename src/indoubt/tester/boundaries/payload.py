@@ -1,7 +1,5 @@
 """A request's data as one table, whichever way it was encoded."""
 
-import email.parser
-import email.policy
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
@@ -100,6 +98,9 @@ def _read_form(text: str) -> Payload:
 
 
 def _read_multipart(kind: str, body: bytes) -> Payload:
+    import email.parser  # most checks never need it
+    import email.policy
+
     # Parsed, because the boundary is random: as bytes, no retry would match its first attempt.
     parser = email.parser.BytesParser(policy=email.policy.HTTP)
     message = parser.parsebytes(b"Content-Type: %s\r\n\r\n%s" % (kind.encode("latin-1"), body))

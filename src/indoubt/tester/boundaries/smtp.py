@@ -1,7 +1,5 @@
 """Mail over SMTP, from any language. Each message is an effect, and the 250 after its last line is the reply."""
 
-import email
-import email.policy
 import re
 import ssl
 from collections.abc import Callable
@@ -306,6 +304,8 @@ def _normalise(server: MailServer, place: str) -> MailServer:
 
 def _read_mail(sender: str, recipients: list[str], content: bytes) -> Payload:
     """What its reader would see. The date, the Message-ID and the MIME boundaries are new on every attempt."""
+    import email.policy  # most checks never need it
+
     payload: Payload = {"from": sender, "to": ", ".join(sorted({recipient.lower() for recipient in recipients}))}
     try:
         message = email.message_from_bytes(content, policy=email.policy.default)

@@ -57,6 +57,11 @@ class Engine:
     def has_faults_in_progress(self) -> bool:
         return bool(self._late or self._outages)
 
+    @property
+    def has_timers(self) -> bool:
+        """Whether TimePassed could change anything."""
+        return bool(self._late) or any(worker.dies_at < math.inf for worker in self.workers.by_name.values())
+
     def next_settling(self) -> float | None:
         return min((call.event.time + call.settle for call in self._late if call.settle is not None), default=None)
 

@@ -15,6 +15,7 @@ from indoubt.tester.net.pipes import MAX_MESSAGE_BYTES, Pipe
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.net.tls import MaybeTls
 
+_END = h11.EndOfMessage()
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -94,7 +95,7 @@ class Connection:
         self._send(_head(response.status, (*response.headers.items(), *length)))
         self._send(h11.Data(body[: len(body) // 2] if response.is_cut else body))
         if not response.is_cut:
-            self._send(h11.EndOfMessage())
+            self._send(_END)
         goes_on = self._parser.our_state is h11.DONE and self._parser.their_state is h11.DONE
         self._flush(then_close=not goes_on)
         if goes_on:

@@ -14,13 +14,13 @@ class Pipe:
     """It owns its descriptors. `on_data` gets b"" once, when the peer has gone."""
 
     def __init__(self, reactor: Reactor, reader: int, writer: int, on_data: Callable[[bytes], None]) -> None:
-        self.on_data = on_data
+        self._on_data = on_data
         self.is_closed = False
         self._reactor = reactor
         self._reader, self._writer = reader, writer
         self._unsent = bytearray()
         self._close_when_sent = False
-        for descriptor in (reader, writer):
+        for descriptor in {reader, writer}:
             os.set_blocking(descriptor, False)
         reactor.watch(reader, self._receive)
         reactor.pipes.add(self)
@@ -42,6 +42,7 @@ class Pipe:
         if self.is_closed:
             return
         self.is_closed = True
+        self._on_data = lambda _: None  # its owner, with all its buffers, need then not wait for the cycle collector
         self._reactor.pipes.discard(self)
         if reset and self._reader == self._writer:
             with socket.socket(fileno=os.dup(self._reader)) as connection:
@@ -57,9 +58,10 @@ class Pipe:
             return
         except OSError:
             data = b""
+        on_data = self._on_data
         if not data:
             self.close()
-        self.on_data(data)
+        on_data(data)
 
     def _flush(self) -> None:
         try:

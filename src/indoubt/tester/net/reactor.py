@@ -1,8 +1,10 @@
 """One thread serves all of a run's sockets, so "nothing is readable" means that no reply is owed."""
 
-import selectors
+import select
 from collections.abc import Callable
 from typing import Protocol
+
+_MOST_AT_ONCE = 64
 
 
 class Closable(Protocol):
@@ -10,31 +12,36 @@ class Closable(Protocol):
 
 
 class Reactor:
+    """Calls back for each descriptor that is ready."""
+
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
-        self._keys: dict[int, selectors.SelectorKey] = {}  # the selector's own map is slow to say no
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._changed: set[int] = set()  # since the kernel last said what is ready
         self.pipes: set[Closable] = set()  # closed with the reactor, if they are still open then
 
     def watch(self, descriptor: int, callback: Callable[[], None], *, writable: bool = False) -> None:
         self.forget(descriptor)
-        events = selectors.EVENT_WRITE if writable else selectors.EVENT_READ
-        self._keys[descriptor] = self._selector.register(descriptor, events, callback)
+        self._epoll.register(descriptor, select.EPOLLOUT if writable else select.EPOLLIN)
+        self._callbacks[descriptor] = callback
 
     def forget(self, descriptor: int) -> None:
-        if self._keys.pop(descriptor, None):
-            self._selector.unregister(descriptor)
+        if self._callbacks.pop(descriptor, None):
+            self._changed.add(descriptor)
+            self._epoll.unregister(descriptor)
 
     def poll(self, seconds: float) -> bool:
         """Serve what is ready within `seconds`, and say whether anything was."""
-        ready = self._selector.select(seconds)
-        for key, _ in ready:
+        ready = self._epoll.poll(seconds, _MOST_AT_ONCE)
+        self._changed.clear()
+        for descriptor, _ in ready:
             # An earlier callback may have closed this descriptor, or even reused its number.
-            if self._keys.get(key.fd) is key:
-                key.data()
+            if descriptor not in self._changed:
+                self._callbacks[descriptor]()
         return bool(ready)
 
     def close(self) -> None:
         for pipe in list(self.pipes):
             pipe.close()
-        self._selector.close()
-        self._keys.clear()
+        self._epoll.close()
+        self._callbacks.clear()

@@ -12,6 +12,9 @@ VERSION = 1
 SETTINGS_VARIABLE = "INDOUBT_PROBE"
 BYTECODE_VARIABLE = "INDOUBT_BYTECODE"
 HELPER_VARIABLE = "INDOUBT_HELPER"  # set in a process that serves the agent, rather than being it
+# In the unused upper half of connect's length, it tells the filter that the probe has checked the address itself.
+# A spare argument would not do: its register would still hold the mark at the next call.
+CHECKED_MARK = 0x1D0B7C4E
 
 Message = tuple[Any, ...]
 _Kind = TypeVar("_Kind", bound=type)
@@ -43,6 +46,8 @@ class Settings(NamedTuple):
     entry_packages: list[str]
     authority: str | None
     hosts: list[str]
+    connect_call: int | None
+    stand_in_ports: list[int]
     functions: list[str] = []
     framework_hooks: list[str] = []
     stdio_servers: dict[str, str] = {}

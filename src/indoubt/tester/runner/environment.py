@@ -11,6 +11,7 @@ from indoubt.tester.runner.setup import Setup
 from indoubt.tester.runner.shims import relay_command, write_shims
 from indoubt.tester.runtimes.generic import Runtime
 from indoubt.tester.sandbox.sandbox import Sandbox
+from indoubt.tester.sandbox.syscalls import CONNECT_CALL
 from indoubt.tester.sandbox.workspace import Workspace
 
 PASSED_ON = (
@@ -74,6 +75,8 @@ def worker_variables(setup: Setup, sandbox: Sandbox, authority: Path | None) -> 
         entry_packages=[package for program in setup.programs if (package := program.runtime.entry_package)],
         authority=None if authority is None else str(authority),
         hosts=sorted({host for endpoint in setup.endpoints if endpoint.has_tls for host, _ in endpoint.addresses}),
+        connect_call=CONNECT_CALL,
+        stand_in_ports=[sandbox.port_of(endpoint.name) for endpoint in setup.endpoints if endpoint.variables],
         functions=setup.functions,
         framework_hooks=[hook for needs in setup.needs.values() for hook in needs.framework_hooks],
         # Each is known by the last word of its command, since the agent may spell the rest differently.

@@ -52,7 +52,8 @@ class IdleHandler:
         may_skip = (waking is not None and self._jumps) or (bool(self._engine.withheld) and self._proves)
         seconds = self._look_seconds if may_skip else _LAST_LOOK_SECONDS
         was_busy = self._reactor.poll(seconds if due is None else min(seconds, max(0, due - self._clock.now())))
-        self._dispatch(inputs.TimePassed())
+        if self._engine.has_timers:
+            self._dispatch(inputs.TimePassed())
         if self._clock.wake_due() or was_busy or self._engine.workers.is_current_killed:
             self._look_seconds, self._idle_since = _FIRST_LOOK_SECONDS, None
             self._on_sleep(False)

@@ -115,7 +115,11 @@ class Runner:
         log = self._launcher.log.tail if self._launcher.log else b""
         output = ((self._worker.stderr.tail or self._worker.stdout.tail) + log).decode(errors="replace")
         cpu_seconds = self._launcher.processes.cpu_seconds
-        return RunOutcome(self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations)
+        ended = RunOutcome(
+            self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations
+        )
+        vars(self).clear()  # its parts all refer back to it, and would keep their payloads until a full collection
+        return ended
 
     @property
     def _worker(self) -> WorkerProcess:
@@ -226,7 +230,8 @@ class Runner:
         if self._engine.workers.is_current_killed:
             caller.disconnect()
             return
-        self._dispatch(inputs.TimePassed())
+        if self._engine.has_timers:
+            self._dispatch(inputs.TimePassed())
         with boundary.serving(service, caller):
             self._switchboard.submit(self._worker.name, boundary, caller, open_call())
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,15 +49,17 @@ class PythonRuntime(Runtime):
         return {name: version for name, _, version in (path.stem.rpartition("-") for path in installed)}
 
     def fork_entry(self, server: Runtime, in_view: Callable[[str], str]) -> dict[str, Any] | None:
-        # python and python3 in one folder are the same, and one binary in two virtual environments is not.
-        is_same = isinstance(server, PythonRuntime) and all(
-            view(self.interpreter[0]) == view(server.interpreter[0]) for view in (os.path.dirname, os.path.realpath)
-        )
+        is_same = isinstance(server, PythonRuntime) and server._identity == self._identity
         return self._entry_in(in_view) if is_same else None
 
     def hooked_command(self, in_view: Callable[[str], str]) -> list[str] | None:
         entry = self._entry_in(in_view)
         return None if entry is None else [*self.interpreter, "-c", _RUN_ENTRY, json.dumps(entry)]
+
+    @cached_property
+    def _identity(self) -> tuple[str, str]:
+        """python and python3 in one folder are the same, and one binary in two virtual environments is not."""
+        return os.path.dirname(self.interpreter[0]), os.path.realpath(self.interpreter[0])
 
     def _entry_in(self, in_view: Callable[[str], str]) -> dict[str, Any] | None:
         if self.entry is None:

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from indoubt.tester.sandbox.syscalls import NAMES
 
-_RECEIVE, _SEND, _IS_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x80082102, 0x40082104
-_CONTINUE = _WAKE_ON_SAME_CORE = 1
+_RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x80082102
+_CONTINUE = 1
 _NOTIFICATION, _RESPONSE = struct.Struct("QI4xi12x6Q"), struct.Struct("QqiI")
 _MAX_PATH_BYTES = 4096
 
@@ -56,8 +56,6 @@ class Supervisor:
         self._decide, self._on_unreadable = decide, on_unreadable
         self._poller = select.poll()
         self._poller.register(listener, select.POLLIN)
-        with suppress(OSError):  # before Linux 6.6
-            fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_SAME_CORE)
 
     def serve(self) -> None:
         """Answer one call, if one is waiting."""

@@ -5,6 +5,8 @@ import os
 import struct
 from typing import NamedTuple
 
+from indoubt.tester.probe.protocol import CHECKED_MARK
+
 
 class _Machine(NamedTuple):
     architecture: int
@@ -95,6 +97,7 @@ NAMES = {
     for name, number in _numbers(table).items()
 }
 SECCOMP_CALL = _numbers(_SECCOMP).get("seccomp")
+CONNECT_CALL = _numbers(_ADDRESSING).get("connect")
 
 
 def build_filter(*, traps_reads: bool) -> bytes:
@@ -106,6 +109,13 @@ def build_filter(*, traps_reads: bool) -> bytes:
         (_LOAD, 0, 0, _NUMBER_AT),
         (_IF_AT_LEAST, 0, 1, _OTHER_CONVENTION),
         (_RETURN, 0, 0, _NO_SUCH_CALL),
+    ]
+    steps += [
+        (_IF_EQUAL, 0, 4, _numbers(_ADDRESSING)["connect"]),
+        (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * 2 + 4),
+        (_IF_EQUAL, 0, 1, CHECKED_MARK),
+        (_RETURN, 0, 0, _ALLOW),
+        (_RETURN, 0, 0, _TRAP),
     ]
     always = _numbers(_CHANGING) | _numbers(_ADDRESSING)
     if traps_reads:

@@ -1,6 +1,5 @@
 """The user's own test server in place of the stand-in. The faults strike in front of it."""
 
-import http.client
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
@@ -55,6 +54,8 @@ class UpstreamStandIn(ServiceStandIn):
 
 def fetch(base: str, method: str, target: str, headers: dict[str, str], body: bytes) -> Response:
     """One request to a real server. It blocks the reactor, and with it the clock, as a reply that is owed should."""
+    import http.client  # most checks never need it
+
     url = urlsplit(base)
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     try:

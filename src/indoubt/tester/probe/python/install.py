@@ -30,11 +30,14 @@ def install() -> tuple[Link, ImportWatcher, Clock | None]:
     clock = None
     if settings.has_clock:
         from .clock import Clock
+        from .stand_ins import connect_directly
         from .waits import virtualise_waits
 
         clock = Clock(os.path.join(settings.folder, "clock"), link)
         clock.replace_readings()
         virtualise_waits(clock)
+        if settings.connect_call is not None:
+            connect_directly(settings.connect_call, settings.stand_in_ports)
         after_import("ssl", lambda ssl: certificates.defer_certificate_loading(ssl, settings.hosts))
         after_import("uvicorn.server", servers.stop_ticking)
         after_import("uvloop", servers.use_standard_loop)
