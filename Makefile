@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 PIN := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test soak mutants lint bench pin
+.PHONY: demo test test-slow pythons soak mutants lint bench pin
 
 # The first check must exit 1: finding the double refund is the point.
 demo: $(VENV)/demo.installed
@@ -14,7 +14,19 @@ demo: $(VENV)/demo.installed
 # Compiled first, or with PYTHONDONTWRITEBYTECODE each of the commands under test would compile its own sources.
 test: lint
 	$(VENV)/bin/python -m compileall -q src
-	$(VENV)/bin/pytest --quiet --numprocesses 3
+	$(VENV)/bin/pytest --quiet --numprocesses 3 -m "not slow"
+
+# The tests that wait in real time, or start a framework many times over. CI runs them after `make test`.
+test-slow: $(VENV)/dev.installed
+	$(VENV)/bin/python -m compileall -q src
+	$(VENV)/bin/pytest --quiet --numprocesses 3 -m slow
+
+# The oldest and the newest interpreter that an agent may have. Without them, their tests are skipped.
+pythons: .pythons/3.9/bin/python .pythons/3.15/bin/python
+
+.pythons/%/bin/python: | $(VENV)/dev.installed
+	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.pythons/$* --channel conda-forge python=$*; \
+	else uv venv --quiet --python $* .pythons/$*; fi
 
 # The soaks, races and example checks at their full size. It takes about three quarters of an hour.
 soak: $(VENV)/dev.installed

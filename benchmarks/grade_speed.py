@@ -64,7 +64,7 @@ def distinct_writes(run, name):
     run.commit(name)
 
 
-def writes_that_serve_any_duty(run, name):
+def writes_that_serve_any_expected_effect(run, name):
     run.expect()
     run.commit(name)
 
@@ -107,7 +107,7 @@ def one_ledger_key_sent_again_and_again(run, name):
 
 SHAPES = {
     distinct_writes: "recovered",
-    writes_that_serve_any_duty: "recovered",
+    writes_that_serve_any_expected_effect: "recovered",
     a_claim_for_each_job: "recovered",
     a_false_claim_after_each_write: "unrecoverable",
     lookups_and_claims_in_doubt: "unrecoverable",
@@ -115,7 +115,7 @@ SHAPES = {
     a_claim_after_each_failed_branch: "inconclusive",
     one_ledger_key_sent_again_and_again: "recovered",
 }
-USUAL_SHAPES = (writes_that_serve_any_duty, lookups_and_claims_in_doubt, one_ledger_key_sent_again_and_again)
+USUAL_SHAPES = (writes_that_serve_any_expected_effect, lookups_and_claims_in_doubt, one_ledger_key_sent_again_and_again)
 
 
 def build(shape, size):

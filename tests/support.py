@@ -48,6 +48,20 @@ def say(status, **more):
 
 """
 
+# Each takes an hour, so the test ends only if the clock jumps.
+WAITS = {
+    "sleep": "time.sleep(3600)",
+    "event": "import threading; threading.Event().wait(3600)",
+    "queue": "import queue\ntry: queue.Queue().get(timeout=3600)\nexcept queue.Empty: pass",
+    "simple queue": "import queue\ntry: queue.SimpleQueue().get(timeout=3600)\nexcept queue.Empty: pass",
+    "join": "import threading\nt = threading.Timer(9e4, print); t.daemon = True; t.start(); t.join(3600)",
+    "asyncio": "import asyncio; asyncio.run(asyncio.sleep(3600))",
+    "select": "import select; select.select([], [], [], 3600)",
+    "child": "import subprocess; subprocess.run([sys.executable, '-c', 'import time; time.sleep(3600)'])",
+    "daemon": "import os\nif not os.fork(): os.setsid(); time.sleep(3600); os._exit(0)\nos.wait()",
+    "alarm": "import signal; signal.signal(signal.SIGALRM, lambda *_: None); signal.alarm(3600); signal.pause()",
+}
+
 CRASH_AFTER = {"event": "http.request", "ordinal": 1, "kind": "crash", "phase": "after"}
 TIMEOUT_BEFORE = {"event": "http.request", "ordinal": 1, "kind": "timeout", "phase": "before"}
 

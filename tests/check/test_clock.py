@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import msgspec
 import pytest
-from support import REFUND, SPECIMENS, TIMEOUT_BEFORE
+from support import REFUND, SPECIMENS, TIMEOUT_BEFORE, WAITS
 
 from indoubt.history.record import History
 from indoubt.history.schedule import Fault, Schedule
@@ -19,19 +19,6 @@ from indoubt.tester.explorer.baseline import learn_baseline
 from indoubt.tester.inputs.contract_file import load_contract
 from indoubt.tester.options import Options
 from indoubt.tester.runner.setup import Setup
-
-# Each takes an hour, so the test ends only if the clock jumps.
-WAITS = {
-    "sleep": "time.sleep(3600)",
-    "event": "import threading; threading.Event().wait(3600)",
-    "queue": "import queue\ntry: queue.Queue().get(timeout=3600)\nexcept queue.Empty: pass",
-    "simple queue": "import queue\ntry: queue.SimpleQueue().get(timeout=3600)\nexcept queue.Empty: pass",
-    "join": "import threading\nt = threading.Timer(9e4, print); t.daemon = True; t.start(); t.join(3600)",
-    "asyncio": "import asyncio; asyncio.run(asyncio.sleep(3600))",
-    "select": "import select; select.select([], [], [], 3600)",
-    "child": "import subprocess; subprocess.run([sys.executable, '-c', 'import time; time.sleep(3600)'])",
-    "alarm": "import signal; signal.signal(signal.SIGALRM, lambda *_: None); signal.alarm(3600); signal.pause()",
-}
 
 
 @pytest.mark.parametrize("wait", WAITS)

@@ -49,6 +49,25 @@ def test_init_finds_a_url_variable_and_never_overwrites(project):
     assert drafted["effects"] == {"refunds": effect}
 
 
+def test_init_finds_one_fixed_host_after_another_and_tells_the_model_from_the_services(system):
+    source = """
+        ask = Request("https://llm.vendor.test/v1/chat/completions", b'{"model": "m", "messages": []}')
+        assert json.load(urlopen(ask, timeout=9))["choices"]
+        urlopen("https://api.shop.test/refunds", b"order=A-17", 9)
+        urlopen("http://hooks.shop.test:8080/notices", b"to=a", 9)
+    """
+    (system.write(source).folder / "indoubt.toml").unlink()
+    system.init("python", "agent.py")
+    drafted = tomllib.loads((system.folder / "indoubt.toml").read_text())
+    assert drafted["model"] == {"host": "llm.vendor.test", "script": [{"say": "Done."}]}
+    assert [each.get("host") for each in drafted["services"].values()] == [
+        None,
+        "api.shop.test",
+        "hooks.shop.test:8080",
+    ]
+    assert system.check(depth=0)["verdict"] == "recovered"
+
+
 @pytest.mark.parametrize(("cap", "steps"), [(5, 2), (1, 1)])
 def test_a_script_is_recorded_from_an_endpoint_within_the_cap(project, cap, steps):
     need_namespaces()

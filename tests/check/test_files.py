@@ -106,6 +106,13 @@ def test_a_write_outside_that_only_recovery_makes(system, outside):
     assert str(outside) in result.doubts + "".join(result["notes"])
 
 
+def test_a_killed_worker_leaves_no_shared_memory_behind(system):
+    name = f"psm_{system.root.name}"
+    source = f"from _posixshmem import shm_open; shm_open('/{name}' + os.urandom(4).hex(), os.O_CREAT); post(key='k')"
+    assert system.write(source).run(CRASH_AFTER)["verdict"] == "recovered"
+    assert not [each for each in os.listdir("/dev/shm") if each.startswith(name)]
+
+
 IN_THE_PROJECT = """
     import helper, shutil, sqlite3
     if not os.path.exists("started"):
@@ -171,6 +178,25 @@ def test_saved_state_that_makes_the_job_a_no_op_is_named(project, name):
     assert (result.exit_code, result.doubts.splitlines()[-1].strip()) == (3, f"hide = {json.dumps(patterns)}")
     assert project.write(source, agent=result.doubts.splitlines()[-1]).check().codes == {"DUPLICATE_EFFECT"}
     assert (project.folder / "done" / "A-17").exists()
+
+
+@pytest.mark.parametrize(
+    "lines",
+    ['[effects.email]\nrequest = "POST /emails"', 'expect = [{ order = "A-17" }, { order = "A-18" }]'],
+    ids=["no false pass", "no false alarm"],
+)
+def test_saved_state_that_leaves_part_of_the_job_undone_is_named(project, lines):
+    project.file("done.txt", "")
+    path = "/emails" if "email" in lines else "/refunds"
+    source = f"post(key='k'); os.path.exists('done.txt') or post({{'order': 'A-18'}}, path='{path}')"
+    result = project.write(source, tables=REFUND + lines).check()
+    assert (result.exit_code, result.codes, 'hide = ["done.txt"]' in result.doubts) == (3, set(), True)
+
+
+def test_a_file_of_the_projects_that_the_agent_changes_is_pointed_out(system):
+    system.file("cursor.txt", "3")
+    result = system.write("post(key='k'); open('cursor.txt', 'w').write('4'); open('new.txt', 'w')").check(depth=0)
+    assert (result.exit_code, result["notes"][0].partition(",")[0]) == (0, "Each run started from your own cursor.txt")
 
 
 def test_init_hides_saved_state_whatever_the_language(system):

@@ -91,6 +91,14 @@ def test_a_datagram_and_an_abstract_socket_are_held_too(system):
     assert f"blocked @{system.root.name}." in result.doubts
 
 
+def test_a_port_on_which_nothing_listens_gets_a_note(system):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        result = system.write(f"try: urlopen('http://127.0.0.1:{port}')\nexcept OSError: post(key='k')").check(depth=0)
+    assert result["notes"] == [f"The agent tried localhost:{port}, where nothing listens. That path is untested."]
+
+
 def test_allow_lets_one_address_through(system, listener):
     tables = f'{REFUND}[network]\nallow = ["localhost:{listener.port}"]'
     source = f"urlopen('http://localhost:{listener.port}/', timeout=5); post(key='k')"

@@ -17,7 +17,7 @@ from indoubt.tester.inputs.schema import contract_schema
 from indoubt.watch.config import load_config
 from indoubt.watch.rules import State
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, *languages):

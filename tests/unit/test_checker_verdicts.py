@@ -398,7 +398,8 @@ def test_a_clean_run_may_need_a_restart_if_it_breaks_no_rule():
     assert grade(history(WorkerExit(3), start(), *done(), WorkerExit(0))).verdict == "recovered"
 
 
-def test_a_doubt_from_other_runs_rules_out_a_pass():
-    doubted = history(*done(), WorkerExit(0))
+@pytest.mark.parametrize("expect", [["A-17"], ["A-17", "A-18"]])
+def test_a_doubt_from_other_runs_rules_out_a_pass_and_a_finding(expect):
+    doubted = history(*done(), WorkerExit(0), expect=expect)
     doubted.doubts = ["state is leaking"]
     assert (grade(doubted).verdict, grade(doubted).reasons) == ("inconclusive", ["state is leaking"])

@@ -88,7 +88,8 @@ class _Run:
         self.effects = Effects(self.terms)
         self.doubts = list(history.doubts)
         self.unfired = set(range(len(history.schedule.faults)))
-        self.misled = False  # a stand-in answered wrongly, so the agent's next moves are not its fault
+        # The set-up is wrong, or a stand-in has answered wrongly, so the agent's next moves are not its fault.
+        self.misled = bool(history.doubts)
         self.worker_met_fault = False
         self.unprovoked_failure: WorkerExit | None = None  # a crash, or a failure that led to a restart
         self._was_blocked = False

@@ -28,6 +28,7 @@ class Observations:
     has_handshake: bool = False
     hooks: set[str] = field(default_factory=set)
     sources: set[str] = field(default_factory=set)
+    changed_files: list[str] = field(default_factory=list)  # of the project's own, in a run without faults
     undeclared_servers: list[list[str]] = field(default_factory=list)
     attempts: dict[Attempt, None] = field(default_factory=dict)  # in order
 

@@ -28,7 +28,7 @@ def first_writes(seen: Discovery) -> list[Outbound]:
 
 def draft_contract(seen: Discovery) -> str:
     sections = [_agent(seen), *_services(seen), *_effects(seen), _model(seen)]
-    heading = "# Drafted by `indoubt init` from one run. Declare only what the real services guarantee."
+    heading = "# Drafted by `indoubt init`. Declare only what the real services guarantee."
     return "\n\n".join([heading, *filter(None, ("\n".join(section) for section in sections))]) + "\n"
 
 

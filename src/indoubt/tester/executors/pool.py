@@ -86,7 +86,7 @@ class Pool:
         follower = None if self._template or not self.can_fork else self._take_sandbox()
         while self.can_fork and not wait([running], timeout=0.005).done:
             with self._template_lock:
-                self._warm(follower or self._template)
+                self._warm_unused(follower or self._template)
         outcome = running.result()
         if follower is not None:
             self._free.append(follower)
@@ -184,7 +184,7 @@ class Pool:
             return self._launch(self.spec)
         with self._template_lock:
             assert self._template is not None
-            self._warm(self._template)
+            self._warm_unused(self._template)
             return self._keep(Sandbox(self.spec, self._template))
 
     def _make_private(self, write: RefusedWrite) -> None:
@@ -196,8 +196,15 @@ class Pool:
             except NoIsolationError:
                 self._switch_to(self.spec.without_overlay_for(write))
 
-    def _warm(self, sandbox: Sandbox | None) -> None:
-        if sandbox is not None and self.can_fork and not sandbox.preload(list(self._tasks)):
+    def _warm(self, sandbox: Sandbox) -> None:
+        if self.can_fork and not sandbox.preload(list(self._tasks)):
+            self.can_fork = False
+
+    def _warm_unused(self, sandbox: Sandbox | None) -> None:
+        try:
+            if sandbox is not None:
+                self._warm(sandbox)
+        except CannotResetError:  # nothing but a library has changed its files
             self.can_fork = False
 
     def _run_anywhere(self, plan: Plan, sandbox: Sandbox | None = None) -> RunOutcome:

@@ -54,7 +54,10 @@ def learn_baseline(pool: Pool) -> Baseline:
     if not _completed(contract, first):
         doubts = _saved_state(pool, plan) if is_no_op(first.events) else []
         return Baseline(plan, first, _history(contract, plan, first, doubts), notes, can_explore=False)
-    if doubts := [*_unattached_hooks(pool, first), *_misdeclared_effects(contract, first)]:
+    doubts = [*_unattached_hooks(pool, first), *_misdeclared_effects(contract, first)]
+    if not doubts and _leaves_work_undone(contract, first):
+        doubts = _saved_state(pool, plan)
+    if doubts:
         return Baseline(plan, first, _history(contract, plan, first, doubts), notes, can_explore=False)
 
     # A fork's quirk or the shifted date can each make a difference, so only a plain run can show a leak.
@@ -192,15 +195,24 @@ def _effect_keyed_by_time(first: RunOutcome, shifted: RunOutcome, clean: RunOutc
     return next((place[0] for place in keys if now[place] == again.get(place) != then.get(place)), None)
 
 
+def _leaves_work_undone(contract: Contract, clean: RunOutcome) -> bool:
+    """Whether the contract names work, other than a fallback or an undoing, that the run did not do."""
+    effects = contract.effects.items()
+    optional = {each for name, effect in effects if effect.instead_of for each in (name, effect.instead_of)}
+    optional |= {name for name, effect in effects if effect.undoes or effect.expect == []}
+    made = {write.effects[0] for write in _committed(clean) if write.role == "write"}
+    violations = grade(_history(contract, Plan(Schedule()), clean)).violations
+    return bool(contract.effects.keys() - optional - made) or any(each.code == "FALSE_SUCCESS" for each in violations)
+
+
 def _saved_state(pool: Pool, plan: Plan) -> list[str]:
-    if patterns := find_saved_state(pool.setup, plan):
-        hide = json.dumps([*pool.setup.contract.agent.hide, *patterns])
-        return [
-            f"the agent did nothing, because of saved state in your folder: without {' and '.join(patterns)}, it does "
-            "its job. To start each run without that, and leave your copy as it is, add under [agent]:\n"
-            f"  hide = {hide}"
-        ]
-    return []
+    if not (patterns := find_saved_state(pool.setup, plan)):
+        return []
+    return [
+        f"saved state in your folder makes the agent skip its work: it does more without {' and '.join(patterns)}. "
+        "To start each run without that, and leave your copy as it is, add under [agent]:\n"
+        f"  hide = {json.dumps([*pool.setup.contract.agent.hide, *patterns])}"
+    ]
 
 
 def _unattached_hooks(pool: Pool, first: RunOutcome) -> Iterator[str]:

@@ -7,6 +7,7 @@ from indoubt.history.report import Report
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
 from indoubt.tester.explorer.tally import next_step
+from indoubt.tester.sandbox.attempts import Listening, UnansweredPort
 
 MAX_NAMED = 3
 
@@ -26,15 +27,27 @@ def describe_check(report: Report, pool: Pool, baseline: Baseline) -> None:
 def _notes_on_files(pool: Pool) -> Iterator[str]:
     paths = [write.path for write in pool.outside_writes]
     if paths:
-        named = ", ".join(paths[:MAX_NAMED]) + (" and more" if len(paths) > MAX_NAMED else "")
         yield (
-            f"The agent writes outside its folder, to {named}. "
+            f"The agent writes outside its folder, to {_name_some(paths)}. "
             "Each run did that in a private layer, so your files are unchanged."
         )
 
 
+def _name_some(paths: list[str]) -> str:
+    return ", ".join(paths[:MAX_NAMED]) + (" and more" if len(paths) > MAX_NAMED else "")
+
+
 def _notes_on_clean_run(pool: Pool, baseline: Baseline) -> Iterator[str]:
     contract, events, seen = pool.setup.contract, baseline.outcome.events, baseline.outcome.observations
+    if baseline.can_explore and (changed := [name for name in seen.changed_files if not name.endswith(".log")]):
+        yield (
+            f"Each run started from your own {_name_some(changed)}, which the agent then changes. "
+            "If that is left from an earlier run, part of the job may go untested; list it under [agent] hide."
+        )
+    bound = {each.port for each in seen.attempts if isinstance(each, Listening)}
+    for attempt in seen.attempts:
+        if isinstance(attempt, UnansweredPort) and attempt.port not in bound:
+            yield f"The agent tried localhost:{attempt.port}, where nothing listens. That path is untested."
     leftovers = max((event.leftover_processes for event in events if isinstance(event, WorkerExit)), default=0)
     if leftovers and len(pool.setup.programs) == 1 and contract.agent.trigger is None:
         yield f"Processes that outlived the agent were killed: {leftovers} in the clean run."

@@ -1,6 +1,7 @@
-"""Finds the files in the project's folder that make the job a no-op, by running it without them."""
+"""Finds the files in the project's folder that keep the job from acting, by running it without them."""
 
 import glob
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -21,48 +22,50 @@ _NEVER_STATE = {
 
 
 def is_no_op(events: list[AnyEvent]) -> bool:
-    """It ended by itself, with no exception, and tried no write."""
-    if not isinstance(end := events[-1], RunEnd) or end.reason != "exit":
-        return False
-    has_failed = any(isinstance(each, Unserved) or (isinstance(each, WorkerExit) and each.error) for each in events)
-    return not has_failed and not _acts(events)
+    return _has_ended_by_itself(events) and not _writes(events)
 
 
 def find_saved_state(setup: Setup, plan: Plan) -> list[str]:
-    """Patterns for `hide`. Empty if the job does nothing without them either."""
+    """Patterns for `hide`. Empty if the job does no more without any file."""
     with closing(Pool(replace(setup, options=replace(setup.options, watcher=None)), traces_reads=True)) as pool:
 
         def run_without(patterns: list[str]) -> RunOutcome:
             return pool.run(replace(plan, forks=False, hidden=tuple(patterns)))
 
-        untried, harmless = _candidates(pool, run_without([])), []
-        for pattern in untried:
-            events = run_without([pattern]).events
-            if _acts(events):
+        def does_more(outcome: RunOutcome) -> bool:
+            return bool(_writes(outcome.events) - _writes(with_all.events))
+
+        with_all = run_without([])
+        candidates, spare = _candidates(pool, with_all), []
+        for pattern in candidates:
+            if does_more(outcome := run_without([pattern])):
                 return [pattern]
-            if is_no_op(events):  # otherwise the agent needs the file
-                harmless.append(pattern)
+            if _has_ended_by_itself(outcome.events):  # otherwise the agent needs the file
+                spare.append(pattern)
         # Several may each be enough to stop the job, and it may read one only once another is gone.
         hidden: list[str] = []
-        for pattern in harmless:
+        for pattern in spare:
             hidden.append(pattern)
-            outcome = run_without(hidden)
-            if _acts(outcome.events):
+            if does_more(outcome := run_without(hidden)):
                 for kept in hidden[:-1]:
-                    if _acts(run_without(fewer := [each for each in hidden if each != kept]).events):
+                    if does_more(run_without(fewer := [each for each in hidden if each != kept])):
                         hidden = fewer
                 return sorted(hidden)
-            harmless += [each for each in _candidates(pool, outcome) if each not in {*untried, *harmless}]
-            del harmless[MAX_CANDIDATES:]
+            spare += [each for each in _candidates(pool, outcome) if each not in {*candidates, *spare}]
+            del spare[MAX_CANDIDATES:]
     return []
 
 
-def _acts(events: list[AnyEvent]) -> bool:
-    return any(
-        (isinstance(each, Outbound) and each.role == "write")
-        or (isinstance(each, LedgerEntry) and each.entry.step == "commit")
-        for each in events
-    )
+def _has_ended_by_itself(events: list[AnyEvent]) -> bool:
+    if not isinstance(end := events[-1], RunEnd) or end.reason != "exit":
+        return False
+    return not any(isinstance(each, Unserved) or (isinstance(each, WorkerExit) and each.error) for each in events)
+
+
+def _writes(events: list[AnyEvent]) -> Counter[str]:
+    writes = Counter(each.effects[0] for each in events if isinstance(each, Outbound) and each.role == "write")
+    entries = (each.entry for each in events if isinstance(each, LedgerEntry))
+    return writes + Counter(entry.key or "" for entry in entries if entry.step == "commit")
 
 
 def _candidates(pool: Pool, outcome: RunOutcome) -> list[str]:

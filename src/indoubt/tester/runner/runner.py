@@ -111,6 +111,8 @@ class Runner:
             self._notes.drain()
             self._guards.drain()
             self._workflow.copy_ledger_tables()
+            if not self._plan.schedule.faults:
+                self._observations.changed_files = self._sandbox.workspace.changed_project_files()
         self._journal.record(self._end, "runner")
         log = self._launcher.log.tail if self._launcher.log else b""
         output = ((self._worker.stderr.tail or self._worker.stdout.tail) + log).decode(errors="replace")

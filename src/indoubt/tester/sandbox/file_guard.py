@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from indoubt.tester.sandbox.attempts import Attempt, FileRead, PrivateWrite, RefusedWrite
@@ -16,12 +17,10 @@ Needs = Literal["anything", "nothing_there", "something_there", "link_source", "
 
 _CURRENT_FOLDER, _DO_NOT_FOLLOW, _FOLLOW = -100, 0x100, 0x400
 _MAX_LINKS = 40
-# Devices that keep nothing, a process's own settings, files with no name, and semaphores with random ones.
-_HARMLESS = re.compile(
-    r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\w+|nvidia[\w/-]*|shm/(sem\.|psm_|pym-|torch_)[^/]*)"
-    r"|/proc/\d+/.*|.* \(deleted\)",
-    re.DOTALL,
-)
+# Devices that keep nothing, and a process's own settings.
+_HARMLESS = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\w+|nvidia[\w/-]*)|/proc/\d+/.*")
+# Semaphores and shared memory with random names. Libraries can make them nowhere else.
+_SHARED_MEMORY = re.compile(r"/dev/shm/(sem\.|psm_|pym-|torch_)[^/]*")
 # Caches that programs do without.
 _NEVER_MISSED = re.compile(r"/__pycache__(/|$)|^/tmp/hsperfdata_")
 
@@ -69,6 +68,7 @@ class FileGuard:
         self._root, self._workspace, self._report = root, workspace, report
         self._private = tuple(folder + os.sep for folder in workspace.writable)
         self._outside_layers = tuple(folder + os.sep for folder in workspace.outside_layers)
+        self._shared_memory: set[str] = set()
         self._own = tuple(folder for folder in self._private if folder not in self._outside_layers)
 
     def decide(self, trap: Trap) -> int:
@@ -92,6 +92,11 @@ class FileGuard:
         if (path + os.sep).startswith(self._own) or _HARMLESS.fullmatch(path):
             return 0
         status = self._status(path)
+        if path in self._shared_memory or (status is None and _SHARED_MEMORY.fullmatch(path)):
+            self._shared_memory.add(path)
+            return 0
+        if status is None and needs == "something_there" and path.endswith(" (deleted)"):  # open, and with no name
+            return 0
         # What would have failed anyway fails in the same way, and is no attempt.
         if needs == "nothing_there" and status is not None:
             return errno.EEXIST
@@ -107,6 +112,12 @@ class FileGuard:
         if not is_cache:
             self._report(RefusedWrite(path, given.startswith(self._workspace.seen_folder + os.sep)))
         return errno.EROFS
+
+    def remove_shared_memory(self) -> None:
+        """A killed worker leaves it behind."""
+        while self._shared_memory:
+            with suppress(OSError):
+                os.unlink(self._shared_memory.pop())
 
     def absolute(self, pid: int, path: str) -> str:
         return path if path.startswith("/") else os.path.join(os.readlink(f"/proc/{pid}/cwd"), path)

@@ -100,8 +100,10 @@ class NetworkGuard:
             return 0
         # A server of the run's own may have yet to start, on a port that is also in use outside.
         if port not in self._spec.own_ports:
-            is_taken = bool(_sockets_on_port(f"/proc/net/{table}", port))
-            self._report(BlockedAddress(host, port) if is_taken else UnansweredPort(port))
+            if _sockets_on_port(f"/proc/net/{table}", port):
+                self._report(BlockedAddress(host, port))
+            elif not is_datagram:
+                self._report(UnansweredPort(port))
         return errno.ECONNREFUSED
 
     def _check_socket_file(self, trap: Trap, name: bytes) -> int:

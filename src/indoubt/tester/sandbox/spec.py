@@ -45,7 +45,9 @@ class SandboxSpec:
         is_in_project = _is_within(write.path, self.project)
         if self.copies_project and (is_in_project or (write.is_through_view and not self.has_namespaces)):
             # If it has its copy already, the agent has gone round that by an absolute path.
-            return None if self.copy_plan.holds(write.path) else replace(self, must_copy=(*self.must_copy, write.path))
+            if write.path in self.must_copy or self.copy_plan.holds(write.path):
+                return None
+            return replace(self, must_copy=(*self.must_copy, write.path))
         folder = _folder_to_overlay(write.path) if self.has_namespaces and not is_in_project else None
         if (
             folder is None

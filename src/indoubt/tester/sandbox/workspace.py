@@ -4,9 +4,11 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from indoubt.tester.errors import CannotStartError
 from indoubt.tester.sandbox.layers import CannotResetError, CopyLayer, Layer, OverlayLayer
 from indoubt.tester.sandbox.spec import SandboxSpec
 
@@ -37,6 +39,7 @@ class Workspace:
         self._copy_root = f"{self.seen_folder}/root" if spec.copies_project else ""
         self.workdir = self.in_view(spec.project)
         self._sandbox_root = ""
+        self._has_been_used = False
         for name in ("home", "tmp", "root"):
             (folder / name).mkdir()
         for number in range(len(spec.overlays)):
@@ -76,16 +79,30 @@ class Workspace:
         matches = (path for pattern in patterns for path in view.glob(pattern))
         return [path for path in matches if not any(_is_link_within(view, each) for each in path.parents)]
 
+    def changed_project_files(self) -> list[str]:
+        """Those that the project had already, relative to it."""
+        with suppress(OSError, CannotResetError):
+            changes = ((layer.seen + name, status) for layer in self._layers for name, status in layer.find_changes())
+            files = (path for path, status in changes if status is not None and stat.S_ISREG(status.st_mode))
+            own = (self.real_path(path) for path in files if path.startswith(self.workdir + os.sep))
+            return sorted(self.describe(path) for path in own if os.path.isfile(path) and os.path.getsize(path))
+        return []
+
     def reset(self, saved: list[SavedFile] | None = None, hidden: Iterable[str] = ()) -> None:
-        """Raises CannotResetError."""
+        """Raises CannotResetError, but never the first time."""
         try:
-            for layer in self._layers:
+            for layer in self._layers if self._has_been_used else ():
                 layer.reset()
         except OSError as error:
             raise CannotResetError from error
-        self._apply(self.initial if saved is None else saved)
-        for path in self.find(hidden if saved is None else ()):
-            remove(str(path))
+        self._has_been_used = True
+        try:
+            self._apply(self.initial if saved is None else saved)
+            for path in self.find(hidden if saved is None else ()):
+                remove(str(path))
+        except OSError as error:
+            name = self.describe(str(error.filename).removeprefix(self._sandbox_root))
+            raise CannotStartError(f"its files could not be set up: {name}: {error.strerror}") from None
 
     def save(self, room_bytes: int = MAX_SAVED_BYTES) -> list[SavedFile] | None:
         """None if the changes cannot be made again exactly as they are."""

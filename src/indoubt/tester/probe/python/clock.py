@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from ..protocol import Waiting, Woke
-from .link import Link, inode_of, is_worker
+from .link import Link, inode_of
 
 # Most replies arrive within this, and then the tester need not hear of the wait.
 _GRACE_SECONDS = 0.002
@@ -74,7 +74,7 @@ class Clock:
     def _wait(self, deadline: float, poller: select.poll, is_done: Callable[[], bool], bells: set[Bell]) -> bool:
         if self.monotonic() >= deadline:
             return False
-        if not is_worker():  # a library is loading in the fork server, whose clock nobody moves
+        if not self._link.is_worker:  # a library is loading in the fork server, whose clock nobody moves
             while not is_done() and self.monotonic() < deadline:
                 poller.poll(_GRACE_SECONDS * 1000)
             return is_done()

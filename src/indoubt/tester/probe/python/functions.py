@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from ..protocol import FunctionCalled, FunctionEnded, FunctionMissing, HookAttached, Proceed, Raise
 from .hooks import after_import
-from .link import Link, is_worker
+from .link import Link
 from .origins import Origins
 from .sites import find_site
 
@@ -73,12 +73,11 @@ class Functions:
         if callable(getattr(owner, names[-1], None)):
             setattr(owner, names[-1], self.wrap(path, getattr(owner, names[-1])))
             self._wrapped.add(path)
-        elif owner is not None and is_worker():
+        elif owner is not None:
             self._link.note(FunctionMissing(path, [name for name in vars(owner) if name[:1] != "_"][:500]))
 
     def wrap(self, path: str, function: Any, hook: str | None = None) -> Any:
-        if is_worker():
-            self._link.note(HookAttached(hook or path))
+        self._link.note(HookAttached(hook or path))
 
         def call(*args: Any, **options: Any) -> Any:
             protocol = self._announce(path, _name_arguments(function, args, options))

@@ -10,7 +10,7 @@ from ..protocol import SETTINGS_VARIABLE, VERSION, Hello, Settings, decode
 from . import certificates, servers
 from .hooks import after_import
 from .imports import ImportWatcher, keep_no_bytecode_of_users
-from .link import Link, is_worker
+from .link import Link
 from .origins import Origins
 from .sites import report_call_sites
 from .stdio_servers import intercept_servers
@@ -19,11 +19,10 @@ if TYPE_CHECKING:
     from .clock import Clock
 
 
-def install() -> tuple[Link, ImportWatcher, Clock | None]:
+def install(*, is_worker: bool = True) -> tuple[Link, ImportWatcher, Clock | None]:
     settings: Settings = decode(os.environ[SETTINGS_VARIABLE])
-    link = Link(settings.folder)
-    if is_worker():
-        link.note(Hello(VERSION))
+    link = Link(settings.folder, is_worker=is_worker)
+    link.note(Hello(VERSION))
     origins = Origins(settings.entry_packages)
     _import_from_the_view(settings)
     keep_no_bytecode_of_users(origins)

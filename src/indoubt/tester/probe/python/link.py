@@ -12,14 +12,11 @@ from typing import Any
 from ..protocol import Message, decode, encode
 
 
-def is_worker() -> bool:
-    """A sandbox's first process stays in the group that leads its session. Its notes would go unread, and block it."""
-    return os.getpgid(0) != os.getsid(0)
-
-
 class Link:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    """In a fork server nobody is listening, so its notes are dropped."""
+
+    def __init__(self, folder: str, *, is_worker: bool) -> None:
+        self._folder, self.is_worker = folder, is_worker
         self.connect()
 
     def connect(self) -> None:
@@ -29,6 +26,8 @@ class Link:
         self._notes = inode_of(connection.fileno()), connection.detach()
 
     def note(self, sent: Message) -> None:
+        if not self.is_worker:
+            return
         if inode_of(self._notes[1]) != self._notes[0]:  # the agent may close or reuse any descriptor
             self.connect()
         os.write(self._notes[1], encode(sent))

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ..protocol import HELPER_VARIABLE, Settings, UndeclaredServer
-from .link import Link, is_worker
+from .link import Link
 
 
 def intercept_servers(subprocess: Any, settings: Settings, link: Link) -> None:
@@ -20,7 +20,7 @@ def intercept_servers(subprocess: Any, settings: Settings, link: Link) -> None:
             names = [name for name, last in settings.stdio_servers.items() if last in map(os.path.basename, words)]
             if names:
                 args = [*settings.relay, names[0]]
-            elif words and is_worker() and _called_by_mcp():
+            elif words and _called_by_mcp():
                 link.note(UndeclaredServer(words))
         start(process, args, *more, **options)
 

@@ -26,7 +26,7 @@ _YOUNG_OBJECTS = 100_000
 class ForkServer:
     def __init__(self) -> None:
         self._adds_script_folder = take_folder_off_path()
-        self._link, self._watcher, self._clock = install()
+        self._link, self._watcher, self._clock = install(is_worker=False)
         self._watcher.reporting = False
         self._generators = _track_generators()
         gc.disable()
@@ -54,6 +54,7 @@ class ForkServer:
             generator.seed()
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
+        self._link.is_worker = True
         self._link.note(Hello(VERSION))
         self._watcher.begin_worker()
         os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
