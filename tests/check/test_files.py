@@ -4,10 +4,11 @@ import json
 import os
 import sqlite3
 import subprocess
+import tomllib
 from contextlib import closing
 
 import pytest
-from support import AS_IN_DOCKER, CONFINE, CRASH_AFTER, ENVIRONMENT, REFUND, fingerprint, indoubt, need
+from support import AS_IN_DOCKER, CONFINE, CRASH_AFTER, ENVIRONMENT, NO_NAMESPACES, REFUND, fingerprint, indoubt, need
 
 CURL = 'curl -sf -m 5 -H "Idempotency-Key: k" -d order=A-17 "$SHOP_URL/refunds"'
 # Each changes something in the folder $OUT, and does not care whether it could.
@@ -68,6 +69,21 @@ def test_a_write_that_the_agent_does_without_can_be_ignored(system, outside):
     assert f'ignore_writes = ["/{system.root.name}"]' in run_script(system, outside, script).doubts
     assert run_script(system, outside, script, 'ignore_writes = ["/system-*"]')["verdict"] == "recovered"
     assert not os.path.exists(f"/{system.root.name}")
+
+
+def test_an_ignored_log_or_lock_seems_to_work(system, outside):
+    source = f"""
+        import fcntl, logging
+        logging.basicConfig(filename="{outside}/precious.txt")
+        fcntl.flock(lock := open("{outside}/job.lock", "x"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        logging.warning("sending")
+        post(key="k")
+        os.remove("{outside}/job.lock")
+    """
+    system.write(source, agent=f'ignore_writes = ["{outside}/*"]')
+    before = fingerprint(outside)
+    result = system.run(CRASH_AFTER)
+    assert (result["verdict"], fingerprint(outside)) == ("recovered", before), result.doubts + result.stderr
 
 
 def test_the_filter_holds_files_where_the_kernel_has_no_landlock(project):
@@ -148,6 +164,38 @@ def test_each_run_starts_from_the_project_and_its_changes_last_across_its_restar
     assert fingerprint(system.folder) == before
 
 
+def test_every_file_of_the_project_is_a_real_file_whatever_its_size_or_place(system):
+    system.write(command=["sh", "-c", f'[ "$(find inbox -type f | wc -l)" = 5501 ] && {CURL}'])
+    for number in range(5500):
+        system.file(f"inbox/{number}", "")
+    system.file("inbox/large.csv", "x" * 3 * 2**20)
+    assert system.check(depth=0)["verdict"] == "recovered"
+
+
+def test_a_project_too_large_to_copy_is_refused_with_what_to_hide(project):
+    project.write("post(key='k')").file("models/weights.bin", "")
+    os.truncate(project.folder / "models" / "weights.bin", 3 * 2**30)
+    refused = project.check(prefix=NO_NAMESPACES)
+    assert (refused.exit_code, refused.doubts.splitlines()[-1].strip()) == (3, 'hide = ["models"]')
+    project.write("post(key='k')", agent='hide = ["models"]')
+    assert project.check(depth=0, prefix=NO_NAMESPACES)["verdict"] == "recovered"
+
+
+def test_a_folder_of_the_projects_can_be_renamed(system):
+    system.file("inbox/A-17/order.txt", "")
+    source = "if os.path.exists('inbox/A-17'): post(); os.rename('inbox/A-17', 'done')"
+    before = fingerprint(system.write(source).folder / "inbox")
+    result = system.check()
+    assert (result.codes, result["fault_matrix"]["worker.exit crash"]["recovered"]) == ({"DUPLICATE_EFFECT"}, 1)
+    assert fingerprint(system.folder / "inbox") == before
+
+
+def test_git_finds_the_repository_above_the_project(system):
+    subprocess.run([need("git"), "init", "--quiet", system.root], check=True)
+    system.write(command=["sh", "-c", f'[ "$(git rev-parse --show-prefix)" = agent/ ] && {CURL}'])
+    assert system.check(depth=0)["verdict"] == "recovered"
+
+
 def test_the_tester_follows_no_link_out_of_the_view(system, outside):
     (system.folder / "scratch").symlink_to(outside)
     tables = f'{REFUND}[workflow]\nmemory = ["scratch/*"]\ncheckpoints = ["scratch/*.txt"]'
@@ -204,6 +252,20 @@ def test_init_hides_saved_state_whatever_the_language(system):
     system.file("sent.txt", "")
     assert "each run starts without sent.txt" in system.init("sh", "flow.sh").stdout
     assert system.run(CRASH_AFTER).codes == {"DUPLICATE_EFFECT"}
+
+
+def test_init_finds_a_service_that_saved_state_hides(project):
+    project.file("mailed.txt", "")
+    project.write("post(key='k'); os.path.exists('mailed.txt') or urlopen('https://api.mail.test/send', b'to=a', 5)")
+    (project.folder / "indoubt.toml").unlink()
+    assert indoubt("init", "--", "python", "agent.py", cwd=project.folder).returncode == 0
+    draft = tomllib.loads((project.folder / "indoubt.toml").read_text())
+    assert (draft["agent"]["hide"], draft["services"]["mail"]) == (["mailed.txt"], {"host": "api.mail.test"})
+
+
+def test_saved_state_outside_the_project_is_suspected(system, outside):
+    result = system.write(f"os.path.exists('{outside}/precious.txt') or post()").check()
+    assert (result.exit_code, f"after looking at {outside}/precious.txt." in "".join(result["notes"])) == (3, True)
 
 
 def test_an_npm_project_with_no_edit(system):

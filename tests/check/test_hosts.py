@@ -1,5 +1,7 @@
 """Fixed hosts, with .test names that are never resolved."""
 
+import subprocess
+
 import pytest
 from support import CRASH_AFTER, NO_NAMESPACES, REFUND, need, need_namespaces
 
@@ -40,6 +42,29 @@ def test_python_clients(project, client, prefix):
 def test_other_programs(system, command):
     need(command[0])
     assert system.write(command=command, tables=HOST).run(CRASH_AFTER).codes == {"DUPLICATE_EFFECT"}
+
+
+def test_a_resolver_that_checks_who_answered(system):
+    script = """
+        const post = ([host]) => require("http").request({host, path: "/refunds", method: "POST"}).end("order=A-17");
+        new (require("dns").promises.Resolver)({timeout: 500, tries: 1}).resolve4("api.shop.test").then(post);
+    """
+    result = system.write(command=[need("node"), "-e", script], tables=HOST).check(depth=0)
+    assert (result["verdict"], len(result.events("effect.commit"))) == ("recovered", 1), result.doubts + result.stderr
+
+
+def test_java_trusts_the_stand_in(project):
+    source = f"""
+        public class Agent {{ public static void main(String[] words) throws Exception {{
+            var connection = java.net.URI.create("{URL}").toURL().openConnection();
+            connection.setDoOutput(true);
+            connection.getOutputStream().write("order=A-17".getBytes());
+            connection.getInputStream().close();
+        }} }}
+    """
+    project.write(command=["java", "-cp", ".", "Agent"], tables=HOST).file("Agent.java", source)
+    subprocess.run([need("javac"), "Agent.java"], cwd=project.folder, check=True)
+    assert project.check(depth=0)["verdict"] == "recovered"
 
 
 STRIPE = """

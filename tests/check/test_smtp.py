@@ -84,6 +84,17 @@ def test_node_sends_two_messages_in_one_write(project):
     assert result["verdict"] == "recovered"
 
 
+def test_a_message_sent_again_through_a_backup_server_is_a_duplicate(project):
+    source = """
+for host in ("smtp.mail.test", "smtp.backup.test"):
+    try: smtplib.SMTP(host, 25, timeout=9).send_message(message())
+    except OSError: continue
+    break
+"""
+    project.write(MESSAGE + source, tables=HOST + '[smtp.backup]\nhost = "smtp.backup.test"')
+    assert project.run(LOST_250).codes == {"DUPLICATE_EFFECT"}
+
+
 SENDER = """
 def send():
     with smtplib.SMTP(os.environ["SMTP_HOST"], int(os.environ["SMTP_PORT"]), timeout=9) as smtp:
@@ -99,20 +110,18 @@ say("committed" if os.path.exists("sent") else "unknown")
 DOTENV = "os.environ.update(line.split('=') for line in open('.env').read().split())\n"
 
 
-@pytest.mark.parametrize("has_dotenv", [False, True])
-def test_init_then_check_with_no_edit(project, has_dotenv):
-    if has_dotenv:
-        project.file(".env", "SMTP_HOST=smtp.mail.test\nSMTP_PORT=2525\nSMTP_USER=u\nSMTP_PASSWORD=SECRET")
-    source = MESSAGE + (DOTENV if has_dotenv else "") + SENDER
+@pytest.mark.parametrize("host", [None, "smtp.mail.test", "localhost"], ids="host in .env: {}".format)
+def test_init_then_check_with_no_edit(project, host):
+    if host:
+        project.file(".env", f"SMTP_HOST={host}\nSMTP_PORT=2626\nSMTP_USER=u\nSMTP_PASSWORD=SECRET")
+    source = MESSAGE + (DOTENV if host else "") + SENDER
     project.write(
         "SAFE = False" + source, prelude="import json, os\nsay = lambda s: print(json.dumps({'status': s}))\n"
     )
     (project.folder / "indoubt.toml").unlink()
     assert indoubt("init", "--", "python", "agent.py", cwd=project.folder).returncode == 0
     draft = (project.folder / "indoubt.toml").read_text()
-    server = (
-        {"host": "smtp.mail.test", "port": 2525} if has_dotenv else {"host_env": "SMTP_HOST", "port_env": "SMTP_PORT"}
-    )
+    server = {"host": host, "port": 2626} if host else {"host_env": "SMTP_HOST", "port_env": "SMTP_PORT"}
     assert (list(tomllib.loads(draft)["smtp"].values()), "SECRET" in draft) == ([server], False)
 
     faulty = project.check()

@@ -373,7 +373,8 @@ def test_a_zombie_overwrites_nothing_and_starts_nothing(ledger, tmp_path, zombie
 def test_the_ledger_loads_none_of_the_testing_machinery():
     source = "import sys; from indoubt import Ledger; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("indoubt.")} == {"ledger", "store", "history"}
+    packages = {name.split(".")[1] for name in loaded if name.startswith("indoubt.")}
+    assert packages == {"common", "ledger", "store", "history"}
     assert not {"rich", "h11", "psycopg", "asyncio"} & set(loaded)
 
 

@@ -17,6 +17,7 @@ from indoubt.tester.drafting.contract_text import draft_contract, first_writes
 from indoubt.tester.drafting.discovery import Discovery, discover
 from indoubt.tester.drafting.model_author import Recording
 from indoubt.tester.errors import CannotStartError
+from indoubt.tester.explorer.saved_state import describe_outside_reads, is_no_op
 from indoubt.tester.options import Options
 from indoubt.tester.sandbox.attempts import Listening, PrivateWrite
 
@@ -61,7 +62,9 @@ def _show_problems(found: Discovery, terminal: Terminal) -> None:
     if outside := next((each.path for each in attempts if isinstance(each, PrivateWrite)), None):
         notes.append(f"the agent writes outside its folder, to {outside}. That went to a private layer")
     if hidden := found.contract.agent.hide:
-        notes.append(f"saved state makes the job a no-op, so each run starts without {' and '.join(hidden)}")
+        notes.append(f"saved state makes the agent skip work, so each run starts without {' and '.join(hidden)}")
+    if is_no_op(events) and (suspicion := describe_outside_reads(found.outcome)):
+        notes.append(suspicion)
     for note in notes:
         terminal.line(("Note: ", "bold"), note)
     if not any(isinstance(event, WorkerExit) and event.code == 0 for event in events):

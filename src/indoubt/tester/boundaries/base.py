@@ -135,7 +135,7 @@ class Boundary:
         return None
 
     @classmethod
-    def entries_for_variables(cls, names: list[str], already_set: set[str]) -> dict[str, dict[str, Any]]:
+    def entries_for_variables(cls, names: list[str], already_set: dict[str, str]) -> dict[str, dict[str, Any]]:
         """Services for the variables that an agent's source names. Its own .env file has some set already."""
         return {}
 

@@ -28,13 +28,22 @@ class Write:
 class EffectStore:
     """One service's effects. All that it remembers is in its `records`."""
 
-    def __init__(self, service: str, context: RunContext, records: Records, *, all_writes_count: bool = False) -> None:
-        contract = context.contract
+    def __init__(
+        self,
+        service: str,
+        context: RunContext,
+        records: Records,
+        *,
+        all_writes_count: bool = False,
+        alias_of: str | None = None,
+    ) -> None:
+        """With `alias_of`, it is another way to that service's effects."""
+        contract, owner = context.contract, alias_of or service
         self.service, self.context, self.records = service, context, records
-        self.effects = {name: effect for name, effect in contract.effects.items() if effect.service == service}
+        self.effects = {name: effect for name, effect in contract.effects.items() if effect.service == owner}
         self.all_writes_count = all_writes_count or not contract.effects
         self._by_route = {effect.route: (name, effect) for name, effect in self.effects.items()}
-        self._prefix = f"{service} " if len(contract.owners) > 1 else ""
+        self._prefix = f"{owner} " if len(contract.owners) > 1 else ""
 
     def implicit_name(self, route: str) -> str:
         return self._prefix + route

@@ -13,6 +13,7 @@ PATIENCE_SECONDS = 60
 def run_in_view(context: RunContext, words: list[str]) -> bytes:
     """In the run's copy of the project, for a boundary that has asked for `opened_files`."""
     workspace = context.workspace
+    workspace.note_write(workspace.workdir)  # no guard sees what the command changes
     first, *rest = context.helpers.resolve(words).command
     views = {word: workspace.in_view(word) for word in rest}
     rest = [word if views[word] == word else workspace.our_path(views[word]) for word in rest]

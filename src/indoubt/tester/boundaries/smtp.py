@@ -34,6 +34,7 @@ _MESSAGE = CallType(
 )
 _PLAIN_PORTS, _TLS_PORTS = (25, 587, 1025, 2525, 2587), (465, 2465)
 _TLS_SUFFIX = " with TLS"
+_HOST = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?")
 _ADDRESS = re.compile(r"(?:FROM|TO):\s*(?:<([^>]*)>|(\S+))", re.IGNORECASE)
 _SETTING = re.compile(r"(\w*(?:SMTP|MAIL))_(HOST|HOSTNAME|SERVER|PORT)|(\w*SMTP)_(URL)")
 _KEYS = {"HOST": "host_env", "HOSTNAME": "host_env", "SERVER": "host_env", "PORT": "port_env", "URL": "env"}
@@ -90,19 +91,40 @@ class SmtpBoundary(Boundary):
         return {"host": host, "port": port} if is_mail else None
 
     @classmethod
-    def entries_for_variables(cls, names: list[str], already_set: set[str]) -> dict[str, dict[str, Any]]:
+    def entries_for_variables(cls, names: list[str], already_set: dict[str, str]) -> dict[str, dict[str, Any]]:
         servers: dict[str, dict[str, Any]] = {}
         for name in names:
-            if (found := _SETTING.fullmatch(name)) and (name not in already_set or name.endswith("_URL")):
-                prefix, setting = filter(None, found.groups())
-                servers.setdefault(prefix.lower(), {})[_KEYS[setting]] = name
-        return {name: keys for name, keys in servers.items() if keys.keys() != {"port_env"}}
+            if (found := _SETTING.fullmatch(name)) is None:
+                continue
+            prefix, setting = filter(None, found.groups())
+            server, key, value = servers.setdefault(prefix.lower(), {}), _KEYS[setting], already_set.get(name, "")
+            # What its own .env says may override our variables, so that is the address to stand in for.
+            if key == "host_env" and _HOST.fullmatch(value.lower()):
+                server["host"] = value.lower()
+            elif key == "port_env" and value.isdecimal() and 0 < int(value) < 2**16:
+                server["port"] = int(value)
+            else:
+                server[key] = name
+        return {name: keys for name, keys in servers.items() if keys.keys() - {"port", "port_env"}}
 
-    def __init__(self, context: RunContext, state: dict[str, Records]) -> None:
+    @classmethod
+    def new_state(cls) -> Records:
+        return Records()
+
+    def __init__(self, context: RunContext, state: Records) -> None:
         super().__init__(context, state)
+        names = list(context.contract.tables[self.TABLE])
+        declared = [effect.service for effect in context.contract.effects.values() if effect.service in names]
+        # A message that goes through a backup server is still the same message.
         self._stores = {
-            name: EffectStore(name, context, state.setdefault(name, Records()), all_writes_count=True)
-            for name in context.contract.tables[self.TABLE]
+            name: EffectStore(
+                name,
+                context,
+                state,
+                all_writes_count=True,
+                alias_of=None if name in declared else [*declared, *names][0],
+            )
+            for name in names
         }
 
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
@@ -296,7 +318,7 @@ def _normalise(server: MailServer, place: str) -> MailServer:
         if not VARIABLE.fullmatch(name) or list(variables.values()).count(name) > 1:
             raise InputError(f'{place}.{key}: expected the name of a variable of its own, like "SMTP_HOST"')
     host = server.host and server.host.lower()
-    if host is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", host):
+    if host is not None and not _HOST.fullmatch(host):
         raise InputError(f'{place}.host: {host!r} is not a host name; write it like "smtp.mail.test", and use `port`')
     implicit_tls = server.port in _TLS_PORTS if server.implicit_tls is None else server.implicit_tls
     return replace(server, host=LOCALHOST if host and is_local(host) else host, implicit_tls=implicit_tls)

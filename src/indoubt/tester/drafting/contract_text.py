@@ -51,7 +51,7 @@ def _agent(seen: Discovery) -> Iterator[str]:
     if agent.env:
         yield f"env = {_inline(agent.env)}  # your own variables are not passed on"
     if agent.hide:
-        yield f"hide = {_inline(agent.hide)}  # saved state that makes the job a no-op; each run starts without it"
+        yield f"hide = {_inline(agent.hide)}  # saved state that makes the agent skip work; each run starts without it"
     if agent.trigger is not None:
         yield f"trigger = {_inline({'request': agent.trigger.request, 'json': agent.trigger.json})}"
 

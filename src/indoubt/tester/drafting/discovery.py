@@ -1,6 +1,8 @@
 """`init`'s guarded runs. Each shows what the agent reaches for next, and the one after it has a stand-in for that."""
 
 import copy
+import functools
+import math
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -8,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from indoubt.history.events import AnyEvent, HttpRequest
+from indoubt.history.events import AnyEvent, HttpRequest, WorkerExit
 from indoubt.history.schedule import Schedule
 from indoubt.tester.boundaries.http.boundary import services_of
 from indoubt.tester.boundaries.model.boundary import MODEL, dialect_of
@@ -26,6 +28,7 @@ from indoubt.tester.runner.setup import Setup
 from indoubt.tester.sandbox.attempts import BlockedAddress, UnansweredPort
 
 MAX_RUNS = 12
+SAVED_STATE_SECONDS = 15.0  # for the search, if the job does something even so
 
 _PLAN = Plan(Schedule(), jumps=True, stops_idle_server=True)
 
@@ -47,8 +50,20 @@ def discover(
     tables = tables_for_variables(folder, variables)
     tables["agent"] |= agent
     options = replace(options, keep_payloads=True)
+
+    @functools.cache
+    def discover_without(patterns: tuple[str, ...]) -> Discovery:
+        start = copy.deepcopy(discover_without(()).tables if patterns else tables)
+        start["agent"]["hide"] = list(patterns)
+        return _run_until_nothing_is_new(start, folder, options, None)
+
+    # State from a real run may hide any part of the job, and with it a service that nothing else shows.
+    found = discover_without(())
+    if any(isinstance(event, WorkerExit) for event in found.outcome.events):
+        setup = Setup(found.contract, options)
+        seconds = math.inf if is_no_op(found.outcome.events) else SAVED_STATE_SECONDS
+        found = discover_without(find_saved_state(setup, lambda patterns: discover_without(patterns).outcome, seconds))
     # A real model costs money, so it is asked only once a made-up one has shown what the agent needs.
-    found = _run_until_nothing_is_new(tables, folder, options, None)
     return found if recording is None else _run_until_nothing_is_new(found.tables, folder, options, recording)
 
 
@@ -56,12 +71,9 @@ def _run_until_nothing_is_new(tables: Tables, folder: Path, options: Options, re
     for _ in range(MAX_RUNS):
         author = ModelAuthor(recording)
         setup = Setup(read_tables(tables, folder, None), options, {MODEL: author})
-        with closing(Pool(setup)) as pool:
+        with closing(Pool(setup, traces_reads=True)) as pool:
             found = Discovery(tables, setup.contract, pool.run(_PLAN), author.steps)
         tables = _with_what_it_reached(found)
-        is_stuck = tables == found.tables and recording is None and is_no_op(found.outcome.events)
-        if is_stuck and (patterns := find_saved_state(replace(setup, substitutes={MODEL: ModelAuthor(None)}), _PLAN)):
-            tables["agent"]["hide"] = [*tables["agent"].get("hide", ()), *patterns]
         if tables == found.tables or (recording is not None and recording.calls_left == 0):
             break
     return found

@@ -1,12 +1,15 @@
 """The start of a draft: a stand-in or a dummy value for each variable that the agent's source names."""
 
+import io
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from dotenv import dotenv_values
+
+from indoubt.common.inputs import read_text
 from indoubt.tester.boundaries.http.boundary import HttpBoundary, name_for_variable
 from indoubt.tester.boundaries.registry import BOUNDARIES, BY_TABLE
 
@@ -17,7 +20,6 @@ Tables = dict[str, Any]  # a contract as its file has it
 _SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".go"}
 _DEPENDENCIES = {"node_modules", ".venv", ".git"}
 _QUOTED_NAME = re.compile(rb"""(?:["'$]|\$\{|env\.)([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+)\b""")
-_SET_IN_DOTENV = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", re.MULTILINE)
 _NOT_A_SERVICE = re.compile(r"OPENAI|ANTHROPIC|LANGSMITH|LANGCHAIN|DATABASE|(^|_)DB_|POSTGRES|REDIS|MONGO|AMQP|BROKER")
 _SECRETS = ("_KEY", "_TOKEN", "_SECRET")
 _LOGINS = ("_USER", "_USERNAME", "_PASSWORD", "_PASS")
@@ -26,7 +28,7 @@ _LOGINS = ("_USER", "_USERNAME", "_PASSWORD", "_PASS")
 def tables_for_variables(folder: Path, chosen: Sequence[str]) -> Tables:
     """`chosen` are those that the user says hold a service's URL."""
     names = sorted(name for name in _names_in_sources(folder) if not _NOT_A_SERVICE.search(name))
-    in_dotenv = _names_in_dotenv(folder)
+    in_dotenv = _read_dotenv(folder)
     dummies = [name for name in names if name.endswith(_SECRETS) or (name.endswith(_LOGINS) and name not in in_dotenv)]
     tables: Tables = {"agent": {"env": dict.fromkeys((name for name in dummies if name not in chosen), "stand-in")}}
     for variable in chosen:
@@ -56,7 +58,7 @@ def _names_in_sources(folder: Path) -> set[str]:
     return {name.decode() for path in islice(sources, MAX_SOURCES) for name in _QUOTED_NAME.findall(path.read_bytes())}
 
 
-def _names_in_dotenv(folder: Path) -> set[str]:
-    with suppress(OSError):
-        return {name.decode() for name in _SET_IN_DOTENV.findall((folder / ".env").read_bytes())}
-    return set()
+def _read_dotenv(folder: Path) -> dict[str, str]:
+    path = folder / ".env"
+    values = dotenv_values(stream=io.StringIO(read_text(path)), interpolate=False) if path.is_file() else {}
+    return {name: value or "" for name, value in values.items()}

@@ -14,15 +14,16 @@ from indoubt.tester.support import HOW_TO_USE_DOCKER
 def candidate_specs(setup: Setup, scratch: Path, *, traces_reads: bool) -> Iterator[SandboxSpec]:
     contract, project = setup.contract, str(setup.contract.folder)
     opened = [needs.opened_files for needs in setup.needs.values() if needs.opened_files is not None]
-    hidden = [path for pattern in contract.agent.hide for path in contract.folder.glob(pattern)]
     spec = SandboxSpec(
         scratch=scratch,
         project=project,
         endpoints=setup.endpoints,
         allowed_sockets=tuple(os.path.realpath(each) for each in contract.network.allow if each.startswith("/")),
         own_ports=setup.own_ports,
+        ignored_writes=tuple(contract.agent.ignore_writes),
+        hidden=tuple(contract.agent.hide),
         traces_reads=traces_reads,
-        must_copy=tuple(map(str, [*hidden, *(contract.folder / name for names in opened for name in names)])),
+        must_copy=tuple(str(contract.folder / name) for names in opened for name in names),
     )
     # Code outside the sandbox cannot share an overlay's locks, or take its folder for a working one.
     if not opened and can_overlay(project) and is_own(project):

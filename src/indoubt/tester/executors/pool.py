@@ -20,7 +20,7 @@ from indoubt.tester.runner.notes import PreloadTask
 from indoubt.tester.runner.plan import Plan, RunOutcome
 from indoubt.tester.runner.runner import Runner
 from indoubt.tester.runner.setup import Setup
-from indoubt.tester.sandbox.attempts import PrivateWrite, RefusedWrite
+from indoubt.tester.sandbox.attempts import MovedFolder, PrivateWrite, RefusedWrite
 from indoubt.tester.sandbox.layers import CannotResetError
 from indoubt.tester.sandbox.sandbox import NoFilterError, NoIsolationError, Sandbox
 from indoubt.tester.sandbox.scratch import Scratch
@@ -30,6 +30,8 @@ from indoubt.tester.support import need_linux
 # A run that sleeps in real time lends its core to another, up to these limits.
 SANDBOXES_PER_CORE = 16
 MAX_SANDBOXES = 64
+MAX_BYTES_IN_COPIES = 2**30
+_ENTRY_BYTES = 4096
 MAX_NOTED_WRITES = 10
 MAX_PRELOAD_TASKS = 5_000  # an agent that compiles a new pattern in every run must not grow its parent for ever
 
@@ -104,7 +106,7 @@ class Pool:
         running: dict[Future[RunOutcome], int] = {}
         finished: list[tuple[int, RunOutcome]] = []
         while True:
-            room = min(self._cores + len(self._asleep), self._most_runs) - len(running)
+            room = min(self._cores + len(self._asleep), self._most_runs, self._room_for_copies()) - len(running)
             for index, plan in islice(pending, max(0, room)):
                 running[self._threads.submit(self._run_anywhere, plan)] = index
             yield from finished
@@ -133,6 +135,12 @@ class Pool:
             sandbox.close()
         self._scratch.close()
 
+    def _room_for_copies(self) -> int:
+        if not self.spec.copies_project:
+            return MAX_SANDBOXES
+        plan = self.spec.copy_plan
+        return max(1, MAX_BYTES_IN_COPIES // (plan.size_bytes + _ENTRY_BYTES * len(plan.kinds)))
+
     def _open_strongest(self, traces_reads: bool) -> None:
         refusal = ""
         for spec in candidate_specs(self.setup, self._scratch.path, traces_reads=traces_reads):
@@ -158,7 +166,7 @@ class Pool:
 
     def _launch(self, spec: SandboxSpec, *, is_template: bool = False) -> Sandbox:
         sandbox = self._keep(Sandbox(spec, partial(init_launch, self.setup), is_template=is_template))
-        variables = worker_variables(self.setup, sandbox, self.authority.file if self.authority else None)
+        variables = worker_variables(self.setup, sandbox, self.authority)
         sandbox.send(Configure(variables, self.setup.can_fork))
         return sandbox
 
@@ -187,7 +195,7 @@ class Pool:
             self._warm_unused(self._template)
             return self._keep(Sandbox(self.spec, self._template))
 
-    def _make_private(self, write: RefusedWrite) -> None:
+    def _make_private(self, write: RefusedWrite | MovedFolder) -> None:
         with self._template_lock:
             if (spec := self.spec.made_private(write)) is None:  # another run has seen to it
                 return

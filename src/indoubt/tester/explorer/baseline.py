@@ -1,11 +1,13 @@
 """The clean runs. They show what the job is, which fields are noise, and which shortcuts are safe for this agent."""
 
 import difflib
+import functools
 import json
 import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from indoubt.history.schedule import Schedule, as_text
 from indoubt.tester.boundaries.learning import Calibration
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.executors.pool import Pool
-from indoubt.tester.explorer.saved_state import find_saved_state, is_no_op
+from indoubt.tester.explorer.saved_state import describe_outside_reads, find_saved_state, is_no_op
 from indoubt.tester.runner.plan import Plan, RunOutcome
 
 # Enough to change every part of a timestamp from the day down.
@@ -52,11 +54,11 @@ def learn_baseline(pool: Pool) -> Baseline:
         if not _completed(contract, first):
             first = pool.run(plan)
     if not _completed(contract, first):
-        doubts = _saved_state(pool, plan) if is_no_op(first.events) else []
+        doubts = _saved_state(pool, plan, notes) if is_no_op(first.events) else []
         return Baseline(plan, first, _history(contract, plan, first, doubts), notes, can_explore=False)
     doubts = [*_unattached_hooks(pool, first), *_misdeclared_effects(contract, first)]
     if not doubts and _leaves_work_undone(contract, first):
-        doubts = _saved_state(pool, plan)
+        doubts = _saved_state(pool, plan, notes)
     if doubts:
         return Baseline(plan, first, _history(contract, plan, first, doubts), notes, can_explore=False)
 
@@ -205,8 +207,16 @@ def _leaves_work_undone(contract: Contract, clean: RunOutcome) -> bool:
     return bool(contract.effects.keys() - optional - made) or any(each.code == "FALSE_SUCCESS" for each in violations)
 
 
-def _saved_state(pool: Pool, plan: Plan) -> list[str]:
-    if not (patterns := find_saved_state(pool.setup, plan)):
+def _saved_state(pool: Pool, plan: Plan, notes: list[str]) -> list[str]:
+    """What is shown is returned as a doubt, and what is only suspected goes into the notes."""
+    setup = replace(pool.setup, options=replace(pool.setup.options, watcher=None))
+    with closing(Pool(setup, traces_reads=True)) as tracing:
+        run_without = functools.cache(lambda patterns: tracing.run(replace(plan, hidden=patterns)))
+        patterns = find_saved_state(setup, run_without)
+        with_all = run_without(())
+    if not patterns:
+        if is_no_op(with_all.events) and (suspicion := describe_outside_reads(with_all)):
+            notes.append(suspicion)
         return []
     return [
         f"saved state in your folder makes the agent skip its work: it does more without {' and '.join(patterns)}. "

@@ -2,10 +2,15 @@
 
 import ssl
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+_TRUST_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO"),
+    *("NODE_EXTRA_CA_CERTS", "DENO_CERT"),
+)
 _TLS_HANDSHAKE = b"\x16"
 
 
@@ -14,6 +19,8 @@ class Authority:
 
     def __init__(self, folder: Path, *, also_system: bool) -> None:
         import trustme  # it loads cryptography, which most checks never need
+        from cryptography import x509
+        from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
 
         self._issuer = trustme.CA()
         self._lock = threading.Lock()
@@ -23,6 +30,16 @@ class Authority:
         system = ssl.get_default_verify_paths().cafile if also_system else None
         self.file = folder / "authority.pem"
         self.file.write_bytes(self._issuer.cert_pem.bytes() + (Path(system).read_bytes() if system else b""))
+        with warnings.catch_warnings(action="ignore"):  # about the system's older certificates
+            trusted = [
+                pkcs12.PKCS12Certificate(each, None) for each in x509.load_pem_x509_certificates(self.file.read_bytes())
+            ]
+        self._java_file = folder / "authority.p12"
+        self._java_file.write_bytes(pkcs12.serialize_java_truststore(trusted, NoEncryption()))
+
+    def trust_variables(self, others: dict[str, str]) -> dict[str, str]:
+        java = f"{others.get('JAVA_TOOL_OPTIONS', '')} -Djavax.net.ssl.trustStore={self._java_file}"
+        return dict.fromkeys(_TRUST_VARIABLES, str(self.file)) | {"JAVA_TOOL_OPTIONS": java.strip()}
 
     def context(self) -> ssl.SSLContext:
         return self._front

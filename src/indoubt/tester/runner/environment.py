@@ -6,6 +6,7 @@ from pathlib import Path
 
 import indoubt.tester.probe
 from indoubt.tester.contract.model import Contract
+from indoubt.tester.net.tls import Authority
 from indoubt.tester.probe.protocol import BYTECODE_VARIABLE, SETTINGS_VARIABLE, Settings, encode
 from indoubt.tester.runner.setup import Setup
 from indoubt.tester.runner.shims import relay_command, write_shims
@@ -43,7 +44,6 @@ _TOOL_FOLDERS = {
     "VOLTA_HOME": ".volta",
     "RUSTUP_HOME": ".rustup",
 }
-_TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE")
 _BOOT_FOLDER = Path(indoubt.tester.probe.__file__).parent / "boot"
 _FORKED_HASH_SEED = "0"
 
@@ -56,14 +56,14 @@ def init_launch(setup: Setup, workspace: Workspace) -> tuple[list[str], dict[str
     return (setup.program.runtime if setup.can_fork else Runtime()).init_interpreter, variables
 
 
-def worker_variables(setup: Setup, sandbox: Sandbox, authority: Path | None) -> dict[str, str]:
+def worker_variables(setup: Setup, sandbox: Sandbox, authority: Authority | None) -> dict[str, str]:
     workspace = sandbox.workspace
     variables = _base_variables(setup.contract, workspace)
     for endpoint in setup.endpoints:
         for name, value in endpoint.variables.items():
             variables[name] = value.replace("{port}", str(sandbox.port_of(endpoint.name)))
     if authority is not None:
-        variables |= dict.fromkeys(_TRUST_VARIABLES, str(authority))
+        variables |= authority.trust_variables(variables)
     if setup.stdio_servers and not setup.program.runtime.has_probe:
         shims = write_shims(setup.stdio_servers, sandbox)
         variables["PATH"] = f"{shims}{os.pathsep}{variables.get('PATH', os.defpath)}"
@@ -73,7 +73,7 @@ def worker_variables(setup: Setup, sandbox: Sandbox, authority: Path | None) -> 
         workdir=workspace.workdir,
         has_clock=not setup.options.cold,
         entry_packages=[package for program in setup.programs if (package := program.runtime.entry_package)],
-        authority=None if authority is None else str(authority),
+        authority=None if authority is None else str(authority.file),
         hosts=sorted({host for endpoint in setup.endpoints if endpoint.has_tls for host, _ in endpoint.addresses}),
         connect_call=CONNECT_CALL,
         stand_in_ports=[sandbox.port_of(endpoint.name) for endpoint in setup.endpoints if endpoint.variables],
@@ -93,10 +93,13 @@ def _base_variables(contract: Contract, workspace: Workspace) -> dict[str, str]:
             variables[name] = folder
     if _has_environment(contract.folder):
         variables["UV_NO_SYNC"] = "1"  # or `uv run` would reinstall a project whose copy is at another path
+    elif os.path.isdir(cache := _uv_cache()):
+        variables["UV_CACHE_DIR"] = workspace.as_linked(cache)  # which holds all that it can install offline
     variables |= _QUIET | {
         "HOME": workspace.home,
         "PWD": workspace.workdir,
         "TMPDIR": workspace.temporary,
+        "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",  # an overlay is another file system than the repository above it
         "PYTHONUSERBASE": site.getuserbase(),  # or the new HOME would hide `pip install --user`
         "PYTHONUNBUFFERED": "1",  # a claim is judged as of when it is printed
         BYTECODE_VARIABLE: workspace.bytecode_folder,
@@ -107,6 +110,11 @@ def _base_variables(contract: Contract, workspace: Workspace) -> dict[str, str]:
     base, entries = (contract.folder, own) if own else (Path.cwd(), os.environ.get("PYTHONPATH", ""))
     paths = [str(base / entry) for entry in entries.split(os.pathsep) if entry]
     return variables | {"PYTHONPATH": os.pathsep.join([str(_BOOT_FOLDER), *paths])}
+
+
+def _uv_cache() -> str:
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "uv")
+    return os.path.realpath(os.environ.get("UV_CACHE_DIR") or usual)
 
 
 def _has_environment(project: Path) -> bool:

@@ -1,5 +1,6 @@
 """Puts what the guards stopped into the history, with the contract lines that would mend it."""
 
+import glob
 import json
 from collections.abc import Callable
 from fnmatch import fnmatch
@@ -10,14 +11,14 @@ from indoubt.tester.boundaries.registry import BOUNDARIES
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.contract.values import name_for_host
 from indoubt.tester.engine.journal import Journal
-from indoubt.tester.sandbox.attempts import BlockedAddress, RefusedWrite, UnreadableProcess
+from indoubt.tester.sandbox.attempts import BlockedAddress, MovedFolder, RefusedWrite, UnreadableProcess
 from indoubt.tester.sandbox.sandbox import Sandbox
 
 
 class NeedsPrivateLayerError(Exception):
     """The run wrote where it could have a layer of its own, and is to start again with one."""
 
-    def __init__(self, write: RefusedWrite) -> None:
+    def __init__(self, write: RefusedWrite | MovedFolder) -> None:
         self.write = write
 
 
@@ -46,6 +47,8 @@ class GuardReports:
             self._seen[attempt] = None
             if isinstance(attempt, BlockedAddress) and not is_ignored(self._contract, attempt):
                 self._journal.record(Blocked(str(attempt), _advice(attempt)), "guard")
+            elif isinstance(attempt, MovedFolder):
+                raise NeedsPrivateLayerError(attempt)
             elif isinstance(attempt, RefusedWrite):
                 self._report_write(attempt)
             elif isinstance(attempt, UnreadableProcess):
@@ -58,15 +61,15 @@ class GuardReports:
     def _report_write(self, write: RefusedWrite) -> None:
         if self._sandbox.spec.made_private(write) is not None:
             raise NeedsPrivateLayerError(write)
-        if self._has_refused_write or any(fnmatch(write.path, each) for each in self._contract.agent.ignore_writes):
+        if self._has_refused_write:
             return
         self._has_refused_write = True  # the rest may follow from this one
         self._on_problem(
             "guard",
             f"the guard refused a write to {write.path}, because a run may not change your files, and here it cannot "
             "be given a private copy of that place. Use a path relative to the agent's folder, HOME or TMPDIR. "
-            "If the agent does as well without the write, add under [agent]:\n"
-            f"  ignore_writes = [{json.dumps(write.path)}]",
+            "If the agent never reads it back, as with a log or a lock, add under [agent]:\n"
+            f"  ignore_writes = [{json.dumps(glob.escape(write.path))}]",
         )
 
 

@@ -59,6 +59,8 @@ class Runner:
 
     def __init__(self, host: Host, sandbox: Sandbox, plan: Plan) -> None:
         setup, resume, contract = host.setup, plan.resume, host.setup.contract
+        if resume and resume.workdir != sandbox.workspace.workdir:
+            resume = None
         sandbox.workspace.reset(resume.files if resume else None, [*contract.agent.hide, *plan.hidden])
         self._host, self._setup, self._contract, self._sandbox, self._plan = host, setup, contract, sandbox, plan
         self._run_id = plan.run_id or f"run_{os.urandom(6).hex()}"
@@ -336,4 +338,5 @@ class Runner:
         calibration, waited = self._plan.calibration, self._clock.skipped
         state = digest_state(self._contract, calibration, self._world, files, len(workers), waited)
         events, world = list(self._journal.events), pickle.dumps(self._world)
-        self._savepoints.append(Savepoint(events, world, files, self._clock.save(), self._deadline, state))
+        workdir = self._sandbox.workspace.workdir
+        self._savepoints.append(Savepoint(workdir, events, world, files, self._clock.save(), self._deadline, state))

@@ -17,8 +17,9 @@ _EVENT_BYTES = 300
 
 @dataclass(frozen=True)
 class Savepoint:
-    """It serves in any sandbox that has namespaces."""
+    """It is not tied to the sandbox that it was taken in."""
 
+    workdir: str  # it serves only where the project is seen at this path
     events: list[AnyEvent]
     world: bytes  # a pickled WorldState
     files: list[SavedFile]

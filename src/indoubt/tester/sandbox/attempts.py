@@ -26,6 +26,12 @@ class RefusedWrite(Struct, frozen=True):
     is_through_view: bool  # it was reached from the run's own folder, by a link
 
 
+class MovedFolder(Struct, frozen=True):
+    """One of the project's own, which an overlay cannot rename."""
+
+    path: str
+
+
 class PrivateWrite(Struct, frozen=True):
     """Outside the project, and into a layer that only this run sees."""
 
@@ -35,10 +41,20 @@ class PrivateWrite(Struct, frozen=True):
 class FileRead(Struct, frozen=True):
     path: str
     is_listing: bool
+    is_in_view: bool  # of the project, where `hide` can take it away
 
 
 class UnreadableProcess(Struct, frozen=True):
     pid: int
 
 
-Attempt = BlockedAddress | UnansweredPort | Listening | RefusedWrite | PrivateWrite | FileRead | UnreadableProcess
+Attempt = (
+    BlockedAddress
+    | UnansweredPort
+    | Listening
+    | RefusedWrite
+    | MovedFolder
+    | PrivateWrite
+    | FileRead
+    | UnreadableProcess
+)

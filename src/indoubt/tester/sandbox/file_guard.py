@@ -6,9 +6,11 @@ import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from indoubt.tester.sandbox.attempts import Attempt, FileRead, PrivateWrite, RefusedWrite
+from indoubt.tester.sandbox.attempts import Attempt, FileRead, MovedFolder, PrivateWrite, RefusedWrite
+from indoubt.tester.sandbox.spec import SandboxSpec
 from indoubt.tester.sandbox.supervisor import Trap
 from indoubt.tester.sandbox.syscalls import WRITING_FLAGS
 from indoubt.tester.sandbox.workspace import Workspace
@@ -17,6 +19,7 @@ Needs = Literal["anything", "nothing_there", "something_there", "link_source", "
 
 _CURRENT_FOLDER, _DO_NOT_FOLLOW, _FOLLOW = -100, 0x100, 0x400
 _MAX_LINKS = 40
+_FLAGS_KEPT = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC
 # Devices that keep nothing, and a process's own settings.
 _HARMLESS = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\w+|nvidia[\w/-]*)|/proc/\d+/.*")
 # Semaphores and shared memory with random names. Libraries can make them nowhere else.
@@ -64,10 +67,10 @@ _TARGETS = {
 class FileGuard:
     """Decides on each trapped call that names a file. It sees paths as the sandbox does."""
 
-    def __init__(self, root: int, workspace: Workspace, report: Callable[[Attempt], None]) -> None:
-        self._root, self._workspace, self._report = root, workspace, report
+    def __init__(self, spec: SandboxSpec, root: int, workspace: Workspace, report: Callable[[Attempt], None]) -> None:
+        self._spec, self._root, self._workspace, self._report = spec, root, workspace, report
         self._private = tuple(folder + os.sep for folder in workspace.writable)
-        self._outside_layers = tuple(folder + os.sep for folder in workspace.outside_layers)
+        self._outside_layers = tuple(folder + os.sep for folder in spec.outside_layers)
         self._shared_memory: set[str] = set()
         self._own = tuple(folder for folder in self._private if folder not in self._outside_layers)
 
@@ -81,15 +84,23 @@ class FileGuard:
             given = self._given_path(trap, target.folder, target.path)
             if target.needs == "look":
                 self._report_read(trap.pid, given, is_listing=False)
-            elif error := self.check(trap.pid, given, target.needs, follows=follows):
+                return 0
+            path = self.resolve(trap.pid, given, follows=follows)
+            if self._is_ignored(path):
+                trap.result = 0
+                return 0
+            if error := self.check(given, path, target.needs):
                 return error
+            if trap.name.startswith("rename") and target.needs == "something_there":
+                self._note_move(path)
         return 0
 
-    def check(self, pid: int, given: str, needs: Needs, *, follows: bool) -> int:
-        if not given.startswith("/"):  # a pipe or a socket
+    def check(self, given: str, path: str, needs: Needs) -> int:
+        """`path` is what `given` resolves to."""
+        if not given.startswith("/") or _HARMLESS.fullmatch(path):  # the first is a pipe or a socket
             return 0
-        path = self.resolve(pid, given, follows=follows)
-        if (path + os.sep).startswith(self._own) or _HARMLESS.fullmatch(path):
+        if (path + os.sep).startswith(self._own):
+            self._workspace.note_write(path)
             return 0
         status = self._status(path)
         if path in self._shared_memory or (status is None and _SHARED_MEMORY.fullmatch(path)):
@@ -146,20 +157,42 @@ class FileGuard:
     def _decide_open(self, trap: Trap) -> int:
         folder, path, flags = (0, 1, trap.integer(2)) if trap.name == "openat" else (None, 0, trap.integer(1))
         given = self._given_path(trap, folder, path)
-        if self._workspace.traces_reads:
+        if self._spec.traces_reads:
             self._report_read(trap.pid, given, is_listing=bool(flags & os.O_DIRECTORY))
         if not flags & WRITING_FLAGS:
             return 0
-        if flags & os.O_TMPFILE == os.O_TMPFILE:
-            return self.check(trap.pid, os.path.join(given, "an unnamed file"), "anything", follows=False)
-        if flags & os.O_CREAT and flags & os.O_EXCL:
-            return self.check(trap.pid, given, "nothing_there", follows=False)
+        is_exclusive = bool(flags & os.O_CREAT and flags & os.O_EXCL)
         needs: Needs = "anything" if flags & os.O_CREAT else "something_there"
-        return self.check(trap.pid, given, needs, follows=not flags & os.O_NOFOLLOW)
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            given, needs = os.path.join(given, "an unnamed file"), "anything"
+        resolved = self.resolve(trap.pid, given, follows=not (is_exclusive or flags & os.O_NOFOLLOW))
+        if self._is_ignored(resolved):
+            self._discard_open(trap, resolved, flags)
+            return 0
+        return self.check(given, resolved, "nothing_there" if is_exclusive else needs)
+
+    def _note_move(self, path: str) -> None:
+        is_overlaid = not self._spec.copies_project and path.startswith(self._spec.project + os.sep)
+        if is_overlaid and os.path.isdir(path) and not os.path.islink(path):
+            self._report(MovedFolder(path))
 
     def _report_read(self, pid: int, given: str, *, is_listing: bool) -> None:
-        if given.startswith(self._workspace.workdir):
-            self._report(FileRead(self._workspace.real_path(self.resolve(pid, given, follows=False)), is_listing))
+        path, workspace = self.resolve(pid, given, follows=False), self._workspace
+        is_in_view = (path + os.sep).startswith(workspace.workdir + os.sep)
+        if is_in_view or not path.startswith(f"{self._spec.scratch}/") or path != workspace.real_path(path):
+            self._report(FileRead(workspace.real_path(path), is_listing, is_in_view))
+
+    def _is_ignored(self, path: str) -> bool:
+        patterns = self._spec.ignored_writes
+        return any(fnmatchcase(path, pattern) for pattern in patterns) and not path.startswith(self._own)
+
+    def _discard_open(self, trap: Trap, path: str, flags: int) -> None:
+        """The caller gets a file of the run's own, which it can write to and lock, and cannot find by that name."""
+        own = os.open(self._workspace.stand_in_file(path), flags & _FLAGS_KEPT | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            trap.result = trap.give(own, flags & os.O_CLOEXEC)
+        finally:
+            os.close(own)
 
     def _given_path(self, trap: Trap, folder: int | None, position: int | None) -> str:
         path = "" if position is None else trap.read_path(trap.arguments[position])

@@ -39,9 +39,10 @@ class Layer:
             changes += [(f"{folder}/{leaf}", None) for leaf in deleted]
             for leaf in entries.keys() - deleted:
                 name, status = f"{folder}/{leaf}", entries[leaf]
-                if not self._is_untouched(name, status):
+                is_untouched = self._is_untouched(name, status)
+                if not is_untouched:
                     changes.append((name, status))
-                if stat.S_ISDIR(status.st_mode):
+                if stat.S_ISDIR(status.st_mode) and (not is_untouched or self._may_hold_changes(name)):
                     folders.append(name)
                     if unlocks and ~status.st_mode & stat.S_IRWXU:  # an agent may have made its folders read-only
                         os.chmod(self.path + name, status.st_mode | stat.S_IRWXU)
@@ -60,6 +61,9 @@ class Layer:
 
     def _deleted_from(self, folder: str, entries: dict[str, os.stat_result]) -> set[str]:
         return set()
+
+    def _may_hold_changes(self, folder: str) -> bool:
+        return True
 
     def _is_untouched(self, name: str, status: os.stat_result) -> bool:
         return self._untouched.get(name) == _signature(status)
@@ -104,10 +108,23 @@ class OverlayLayer(Layer):
 class CopyLayer(Layer):
     """The machine's root, with the project copied and the rest linked."""
 
-    def __init__(self, seen: str, path: str, plan: CopyPlan) -> None:
+    def __init__(self, seen: str, path: str, plan: CopyPlan, *, is_told_of_writes: bool) -> None:
         super().__init__(seen, path)
         self._plan = plan
+        self._above_writes: set[str] = set()
+        self._written_folders = set() if is_told_of_writes else {""}  # in which anything may have changed
         self._restore_all("", plan.children[""])
+
+    def note_write(self, name: str) -> None:
+        if name in self._plan.children:
+            self._written_folders.add(name)
+        while name := name.rpartition("/")[0]:
+            if name in self._plan.children:
+                self._above_writes.add(name)
+
+    def _may_hold_changes(self, folder: str) -> bool:
+        above = (folder.rsplit("/", up)[0] for up in range(folder.count("/") + 1))
+        return folder in self._above_writes or not self._written_folders.isdisjoint(above)
 
     def _deleted_from(self, folder: str, entries: dict[str, os.stat_result]) -> set[str]:
         return {leaf for leaf in self._plan.children.get(folder, ()) if leaf not in entries}

@@ -18,6 +18,7 @@ from indoubt.tester.sandbox.spec import SandboxSpec
 from indoubt.tester.sandbox.supervisor import Trap
 
 _DNS_PORT = 53
+_MAX_NAME_SOCKETS = 1024
 _MAX_ADDRESS_BYTES, _HEADER_BYTES, _MAX_HEADERS = 128, 64, 1024
 _MAPPED = bytes(10) + b"\xff\xff"  # before an IPv4 address in an IPv6 socket
 _LOOPBACK = socket.inet_aton("127.0.0.1")
@@ -45,8 +46,12 @@ class NetworkGuard:
         self._spec, self._init_pid, self._report = spec, init_pid, report
         self._resolver_port, self._stand_in_ports, self._redirects = ports
         self._names, self._files = helpers
+        self._name_servers: dict[str, bytes] = {}  # by socket, the one that it takes our resolver for
 
     def decide(self, trap: Trap) -> int:
+        if trap.name == "recvfrom":
+            self._sign_as_name_server(trap)
+            return 0
         for pointer, length in _addresses_in(trap):
             if pointer and length >= 2 and (error := self._check(trap, pointer, min(length, _MAX_ADDRESS_BYTES))):
                 return error
@@ -82,6 +87,10 @@ class NetworkGuard:
         else:
             stand_in = self._redirects.get((host, port))
         if stand_in is not None:
+            if is_datagram and trap.name == "connect":
+                self._name_servers[_socket_of(trap)] = address
+                if len(self._name_servers) > _MAX_NAME_SOCKETS:
+                    del self._name_servers[next(iter(self._name_servers))]
             # The kernel reads the address only when the call goes on, so it can still be changed.
             place = _LOOPBACK if family == socket.AF_INET else bytes(4) + _MAPPED + _LOOPBACK
             trap.write(pointer + 2, struct.pack("!H", stand_in) + place)
@@ -92,6 +101,13 @@ class NetworkGuard:
             return self._check_loopback(number if "." in number else LOCALHOST, port, is_datagram=is_datagram)
         self._report(BlockedAddress(host, port))
         return errno.ECONNREFUSED
+
+    def _sign_as_name_server(self, trap: Trap) -> None:
+        """c-ares, which Node and gRPC use, drops an answer that is not from the server that it asked."""
+        address = self._name_servers.get(_socket_of(trap))
+        if address is not None and struct.unpack("I", trap.read(trap.arguments[5], 4))[0] >= len(address):
+            trap.write(trap.arguments[4], address)
+            trap.write(trap.arguments[5], bytes(4))  # with no room for the true sender, the kernel leaves ours
 
     def _check_loopback(self, host: str, port: int, *, is_datagram: bool) -> int:
         table = "udp" if is_datagram else "tcp"
@@ -111,7 +127,7 @@ class NetworkGuard:
             return 0 if trap.name == "bind" else self._check_abstract(os.fsdecode(name.replace(b"\0", b"@")))
         given = self._files.absolute(trap.pid, os.fsdecode(name.partition(b"\0")[0]))
         if trap.name == "bind":
-            error = self._files.check(trap.pid, given, "nothing_there", follows=False)
+            error = self._files.check(given, self._files.resolve(trap.pid, given, follows=False), "nothing_there")
             return errno.EADDRINUSE if error == errno.EEXIST else error
         path = self._files.resolve(trap.pid, given, follows=True)
         if path.startswith(f"{self._spec.scratch}/") or path in self._spec.allowed_sockets or not _is_socket(path):
@@ -137,6 +153,10 @@ class NetworkGuard:
                         if found := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(f"/proc/{pid}/fd/{descriptor}")):
                             inodes.add(int(found[1]))
         return inodes
+
+
+def _socket_of(trap: Trap) -> str:
+    return os.readlink(f"/proc/{trap.pid}/fd/{trap.integer(0)}")
 
 
 def _addresses_in(trap: Trap) -> Iterator[tuple[int, int]]:

@@ -1,21 +1,26 @@
 """What goes into a run's copy of the project, where there is no overlay.
 
-The copy stands at the project's own path under a folder of the sandbox, so `../shared` leads where it should. What is
-large, or is a dependency, or lies beside the project, is only linked to: it can be read, and a write to it is refused.
+The copy stands at the project's own path under a folder of the sandbox, so `../shared` leads where it should. The
+project's own files are all copied, because a program that lists them would skip a link. Its dependencies, and what lies
+beside it, are only linked to: they can be read, and are copied once a run has tried to write to them.
 """
 
 import os
+import stat
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-MAX_COPIED_ENTRIES = 5_000
-MAX_COPIED_BYTES = 64 * 2**20
-MAX_COPIED_FILE_BYTES = 2**20
-MAX_NEIGHBOURS = 500  # in a folder above the project
+from indoubt.tester.errors import CannotStartError
+
+MAX_COPIED_ENTRIES = 200_000
+MAX_COPIED_BYTES = 2 * 2**30
+MAX_NEIGHBOURS = 2_000  # in a folder above the project
 
 Kind = Literal["folder", "copy", "link"]
 
 _DEPENDENCIES = ("node_modules", ".git")
+_MARKS_OF_DEPENDENCIES = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _LEFT_OUT = ("__pycache__", ".indoubt")
 
 
@@ -25,6 +30,7 @@ class CopyPlan:
 
     kinds: dict[str, Kind] = field(default_factory=dict)
     children: dict[str, list[str]] = field(default_factory=dict)
+    size_bytes: int = 0
 
     def holds(self, path: str) -> bool:
         if path in self.kinds:
@@ -32,48 +38,61 @@ class CopyPlan:
         return path.rpartition("/")[0] in self.children
 
 
-def plan_copy(project: str, must_copy: tuple[str, ...], left_out: str) -> CopyPlan:
-    """Breadth first, so that what is past the limits is what lies deepest."""
+def plan_copy(project: str, must_copy: tuple[str, ...], left_out: set[str]) -> CopyPlan:
     project = project.rstrip("/")
-    plan, room_bytes = CopyPlan(), MAX_COPIED_BYTES
+    plan = CopyPlan()
     needed = {path.rsplit("/", up)[0] for path in (project, *must_copy) for up in range(path.count("/") + 1)}
-    wanted_folders = {path.rpartition("/")[0] for path in must_copy}
-    device = os.stat(project or "/").st_dev
+    weights: Counter[str] = Counter()  # by each entry of the project, its share of the limits
     folders = [("", project == "")]
     for folder, is_source in folders:
-        entries = _entries(folder, is_limited=not (folder + "/").startswith(project + "/"))
-        names = entries.keys() | {path for path in needed if path and path.rpartition("/")[0] == folder}
+        paths = _entries(folder, is_limited=not (folder + "/").startswith(project + "/"))
+        paths |= {path for path in needed if path and path.rpartition("/")[0] == folder}
         plan.children[folder] = []
-        for path in sorted(names - {left_out}):
-            if os.path.basename(path) in _LEFT_OUT and path not in needed:
+        for path in sorted(paths - left_out):
+            name, status = os.path.basename(path), _status(path)
+            if status is None or (name in _LEFT_OUT and path not in needed):
                 continue
-            try:
-                status, is_folder = os.lstat(path), os.path.isdir(path) and not os.path.islink(path)
-            except OSError:
-                continue
-            has_room = len(plan.kinds) < MAX_COPIED_ENTRIES and status.st_dev == device
-            is_small = status.st_size <= min(MAX_COPIED_FILE_BYTES, room_bytes)
             kind: Kind = "link"
-            if is_folder:
-                holds_source = path == project or (is_source and has_room and not _is_dependency(path))
+            if stat.S_ISDIR(status.st_mode):
+                holds_source = path == project or (is_source and not _is_dependency(path))
                 if holds_source or path in needed:
                     kind = "folder"
                     folders.append((path, holds_source))
-            elif path in needed or (is_small and ((is_source and has_room) or folder in wanted_folders)):
-                kind = "copy" if os.path.islink(path) or (os.path.isfile(path) and os.access(path, os.R_OK)) else "link"
-                room_bytes -= status.st_size
+            elif (is_source or path in needed) and _can_copy(path, status):
+                kind = "copy"
             plan.kinds[path] = kind
-            plan.children[folder].append(os.path.basename(path))
+            plan.children[folder].append(name)
+            size = status.st_size if kind == "copy" else 0
+            plan.size_bytes += size
+            weights[path.removeprefix(project + "/").partition("/")[0]] += size + MAX_COPIED_BYTES // MAX_COPIED_ENTRIES
+            if len(plan.kinds) > MAX_COPIED_ENTRIES or plan.size_bytes > MAX_COPIED_BYTES:
+                raise CannotStartError(
+                    f"each run needs a copy of {project or '/'}, which is over the limit of {MAX_COPIED_ENTRIES:,} "
+                    f"files or {MAX_COPIED_BYTES // 2**30} GiB. To leave out what the agent does not need, add under "
+                    f'[agent]:\n  hide = ["{weights.most_common(1)[0][0]}"]'
+                )
     return plan
 
 
-def _entries(folder: str, *, is_limited: bool) -> dict[str, None]:
+def _entries(folder: str, *, is_limited: bool) -> set[str]:
     try:
         names = os.listdir(folder or "/")
     except OSError:
-        return {}
-    return {} if is_limited and len(names) > MAX_NEIGHBOURS else dict.fromkeys(f"{folder}/{name}" for name in names)
+        return set()
+    return set() if is_limited and len(names) > MAX_NEIGHBOURS else {f"{folder}/{name}" for name in names}
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
+
+
+def _can_copy(path: str, status: os.stat_result) -> bool:
+    return stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK))
 
 
 def _is_dependency(folder: str) -> bool:
-    return os.path.basename(folder) in _DEPENDENCIES or os.path.exists(f"{folder}/pyvenv.cfg")
+    is_marked = any(os.path.exists(f"{folder}/{mark}") for mark in _MARKS_OF_DEPENDENCIES)
+    return is_marked or os.path.basename(folder) in _DEPENDENCIES

@@ -223,7 +223,7 @@ class Sandbox:
         ports = {each: self.port_of(each.name) for each in self.spec.endpoints if not each.is_for_probe}
         redirects = {address: port for endpoint, port in ports.items() for address in endpoint.addresses}
         all_ports = self.resolver.getsockname()[1], set(ports.values()), redirects
-        files = FileGuard(root, self.workspace, report)
+        files = FileGuard(self.spec, root, self.workspace, report)
         self._owned.callback(files.remove_shared_memory)
         network = NetworkGuard(self.spec, self.init_pid, all_ports, (self._names, files), report)
 

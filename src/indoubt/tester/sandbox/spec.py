@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from indoubt.tester.net.endpoints import Endpoint
-from indoubt.tester.sandbox.attempts import RefusedWrite
+from indoubt.tester.sandbox.attempts import MovedFolder, RefusedWrite
 from indoubt.tester.sandbox.project_copy import CopyPlan, plan_copy
 
 MAX_PRIVATE_PLACES = 32
@@ -22,13 +22,15 @@ class SandboxSpec:
     endpoints: tuple[Endpoint, ...] = ()
     allowed_sockets: tuple[str, ...] = ()
     own_ports: frozenset[int] = frozenset()  # on which the agent and its MCP servers are to listen
+    ignored_writes: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()  # patterns of what no run starts with
     has_namespaces: bool = True
     has_filter: bool = True
     copies_project: bool = False
     traces_reads: bool = False
     outside_layers: tuple[str, ...] = ()
     refused_layers: tuple[str, ...] = ()  # over which the kernel would mount no overlay
-    must_copy: tuple[str, ...] = ()  # however large, or deep among the dependencies
+    must_copy: tuple[str, ...] = ()  # though it is among the dependencies, or beside the project
 
     @property
     def overlays(self) -> list[str]:
@@ -36,10 +38,13 @@ class SandboxSpec:
 
     @cached_property
     def copy_plan(self) -> CopyPlan:
-        return plan_copy(self.project, self.must_copy, left_out=str(self.scratch))
+        hidden = {str(path) for pattern in self.hidden for path in Path(self.project).glob(pattern)}
+        return plan_copy(self.project, self.must_copy, {str(self.scratch), *hidden})
 
-    def made_private(self, write: RefusedWrite) -> "SandboxSpec | None":
-        """The spec under which this write would be harmless, if there is one."""
+    def made_private(self, write: RefusedWrite | MovedFolder) -> "SandboxSpec | None":
+        """The spec under which this write would work and be harmless, if there is one."""
+        if isinstance(write, MovedFolder):
+            return None if self.copies_project else replace(self, copies_project=True)
         if len(self.outside_layers) + len(self.must_copy) >= MAX_PRIVATE_PLACES or not _is_ordinary(write.path):
             return None
         is_in_project = _is_within(write.path, self.project)
@@ -58,7 +63,7 @@ class SandboxSpec:
         apart = [layer for layer in self.outside_layers if not _is_within(layer, folder)]
         return replace(self, outside_layers=(*apart, folder))
 
-    def without_overlay_for(self, write: RefusedWrite) -> "SandboxSpec":
+    def without_overlay_for(self, write: RefusedWrite | MovedFolder) -> "SandboxSpec":
         return replace(self, refused_layers=(*self.refused_layers, _folder_to_overlay(write.path) or ""))
 
 

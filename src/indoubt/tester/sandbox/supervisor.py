@@ -11,6 +11,7 @@ from contextlib import suppress
 from indoubt.tester.sandbox.syscalls import NAMES
 
 _RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x80082102
+_ADD_DESCRIPTOR = 0x40182103
 _CONTINUE = 1
 _NOTIFICATION, _RESPONSE = struct.Struct("QI4xi12x6Q"), struct.Struct("QqiI")
 _MAX_PATH_BYTES = 4096
@@ -23,6 +24,7 @@ class Trap:
         self._listener = listener
         self.id, self.pid, number, *self.arguments = _NOTIFICATION.unpack(notification)
         self.name: str = NAMES[number]
+        self.result: int | None = None  # if it is set, the call returns this and does nothing
 
     def integer(self, position: int) -> int:
         value: int = self.arguments[position] & 0xFFFFFFFF
@@ -46,6 +48,11 @@ class Trap:
         finally:
             os.close(memory)
 
+    def give(self, descriptor: int, flags: int) -> int:
+        """Returns the number that it has in the caller."""
+        request = bytearray(struct.pack("Q4I", self.id, 0, descriptor, 0, flags))
+        return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request))
+
 
 class Supervisor:
     """Owns the filter's descriptor. Once that is closed, every trapped call fails."""
@@ -66,7 +73,8 @@ class Supervisor:
             fcntl.ioctl(self.listener, _RECEIVE, notification)
             trap = Trap(self.listener, notification)
             error = self._decide_or_refuse(trap)
-            fcntl.ioctl(self.listener, _SEND, _RESPONSE.pack(trap.id, 0, -error, 0 if error else _CONTINUE))
+            flags = 0 if error or trap.result is not None else _CONTINUE
+            fcntl.ioctl(self.listener, _SEND, _RESPONSE.pack(trap.id, trap.result or 0, -error, flags))
 
     def _decide_or_refuse(self, trap: Trap) -> int:
         try:

@@ -63,7 +63,7 @@ _LOOKING = {
     "faccessat2": (439, 439),
 }
 _ADDRESSING = {"connect": (42, 203), "bind": (49, 200), "sendmsg": (46, 211), "sendmmsg": (307, 269)}
-_SENDING = {"sendto": (44, 206)}
+_MAYBE_ADDRESSING = {"sendto": (44, 206), "recvfrom": (45, 207)}
 # Other ways to do the same things. Programs take these for missing, and fall back on those above.
 _MISSING = {
     "openat2": (437, 437),
@@ -76,7 +76,7 @@ _MISSING = {
 _SECCOMP = {"seccomp": (317, 277)}
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-NETWORK_CALLS = frozenset({*_ADDRESSING, *_SENDING})
+NETWORK_CALLS = frozenset({*_ADDRESSING, *_MAYBE_ADDRESSING})
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _TRAP, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
@@ -93,7 +93,7 @@ def _numbers(table: dict[str, tuple[int, int | None]] | dict[str, tuple[int, int
 
 NAMES = {
     number: name
-    for table in (_OPENING, _CHANGING, _LOOKING, _ADDRESSING, _SENDING)
+    for table in (_OPENING, _CHANGING, _LOOKING, _ADDRESSING, _MAYBE_ADDRESSING)
     for name, number in _numbers(table).items()
 }
 SECCOMP_CALL = _numbers(_SECCOMP).get("seccomp")
@@ -123,7 +123,8 @@ def build_filter(*, traps_reads: bool) -> bytes:
     else:
         for name, number in _numbers(_OPENING).items():
             steps += _trap_if_any_bit(number, 2 if name == "openat" else 1, WRITING_FLAGS)
-    steps += _trap_if_any_bit(_numbers(_SENDING)["sendto"], 5, 0xFFFFFFFF)  # the length of its address
+    for number in _numbers(_MAYBE_ADDRESSING).values():
+        steps += _trap_if_any_bit(number, 5, 0xFFFFFFFF)  # the length of its address, if it has one
     for numbers, action in ((always, _TRAP), (_numbers(_MISSING), _NO_SUCH_CALL)):
         for number in numbers.values():
             steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, action)]

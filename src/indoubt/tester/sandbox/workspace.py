@@ -1,5 +1,6 @@
 """All the files that a sandbox's runs may change: a home, a temporary folder, the project, and any outside layers."""
 
+import hashlib
 import os
 import shutil
 import stat
@@ -33,13 +34,13 @@ class Workspace:
         self.seen_folder = str(spec.scratch / "run") if spec.has_namespaces else str(folder)
         self.bytecode_folder = str(spec.scratch / "bytecode")
         self.home, self.temporary = f"{self.seen_folder}/home", f"{self.seen_folder}/tmp"
-        self.outside_layers, self.traces_reads = spec.outside_layers, spec.traces_reads
         self.writable = [self.seen_folder, self.bytecode_folder, *sorted(spec.overlays, reverse=True)]
         self.initial: list[SavedFile] = []  # libraries made them as they loaded, and a fork will not make them again
         self._copy_root = f"{self.seen_folder}/root" if spec.copies_project else ""
         self.workdir = self.in_view(spec.project)
         self._sandbox_root = ""
         self._has_been_used = False
+        self._copy: CopyLayer | None = None
         for name in ("home", "tmp", "root"):
             (folder / name).mkdir()
         for number in range(len(spec.overlays)):
@@ -47,7 +48,9 @@ class Workspace:
             (folder / f"work-{number}").mkdir()
         self._layers = [Layer(seen, self.our_path(seen)) for seen in (self.home, self.temporary)]
         if spec.copies_project:
-            self._layers.append(CopyLayer(self._copy_root, self.our_path(self._copy_root), spec.copy_plan))
+            path = self.our_path(self._copy_root)
+            self._copy = CopyLayer(self._copy_root, path, spec.copy_plan, is_told_of_writes=spec.has_filter)
+            self._layers.append(self._copy)
 
     def attach(self, init_pid: int) -> None:
         """Call once the overlays are mounted."""
@@ -59,6 +62,10 @@ class Workspace:
         """Where the sandbox has its private view of a path of the project. Any other stays as it is."""
         is_in_project = (real + os.sep).startswith(self._spec.project.rstrip(os.sep) + os.sep)
         return self._copy_root + real if is_in_project else real
+
+    def as_linked(self, real: str) -> str:
+        """A way to any real path by which a write to it can be made private."""
+        return real if self._spec.has_namespaces else self._copy_root + real
 
     def real_path(self, seen: str) -> str:
         return seen.removeprefix(self._copy_root)
@@ -73,11 +80,23 @@ class Workspace:
             return self._folder + seen[len(self.seen_folder) :]
         return self._sandbox_root + seen
 
+    def stand_in_file(self, path: str) -> str:
+        """Our path to the file that takes the ignored writes to this one."""
+        return f"{self._folder}/tmp/.ignored-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
+
+    def note_write(self, seen: str) -> None:
+        """Call for each change to the view, so that a large copy need not be searched whole."""
+        if self._copy is not None and seen.startswith(self._copy_root):
+            self._copy.note_write(self.real_path(seen))
+
     def find(self, patterns: Iterable[str]) -> list[Path]:
         """Matches in the run's view of the project, leaving out any that a link leads to."""
         view = Path(self.our_path(self.workdir))
         matches = (path for pattern in patterns for path in view.glob(pattern))
-        return [path for path in matches if not any(_is_link_within(view, each) for each in path.parents)]
+        found = [path for path in matches if not any(_is_link_within(view, each) for each in path.parents)]
+        for path in found:  # the caller may change it
+            self.note_write(f"{self.workdir}/{path.relative_to(view)}")
+        return found
 
     def changed_project_files(self) -> list[str]:
         """Those that the project had already, relative to it."""
@@ -127,6 +146,7 @@ class Workspace:
     def _apply(self, saved: list[SavedFile]) -> None:
         for file in saved:
             path = self.our_path(file.path)
+            self.note_write(file.path)
             if not (stat.S_ISDIR(file.mode) and _is_folder(path)):
                 remove(path)
                 if stat.S_ISDIR(file.mode):

@@ -87,7 +87,7 @@ class HttpBoundary(Boundary):
         return {"host": host if port in (80, 443) else f"{host}:{port}"}
 
     @classmethod
-    def entries_for_variables(cls, names: list[str], already_set: set[str]) -> dict[str, dict[str, Any]]:
+    def entries_for_variables(cls, names: list[str], already_set: dict[str, str]) -> dict[str, dict[str, Any]]:
         return {name_for_variable(name): {"env": name} for name in names if _URL_VARIABLE.fullmatch(name)}
 
     def __init__(self, context: RunContext, state: dict[str, ServiceState]) -> None:

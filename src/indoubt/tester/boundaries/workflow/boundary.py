@@ -139,6 +139,7 @@ class WorkflowBoundary(Boundary):
             view = Path(workspace.our_path(workspace.workdir))
             if not (view / location).resolve().is_relative_to(view):
                 raise CannotStartError(f"workflow.ledger: {location} is behind a link, and a run may not change it")
+            workspace.note_write(f"{workspace.workdir}/{location}")
             location = str(view / location)
         tap = LedgerTap(location, context.journal, keep_payloads=context.keeps_payloads)
         context.cleanup.callback(tap.close)
