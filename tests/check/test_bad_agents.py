@@ -22,7 +22,7 @@ from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, allowing, indoubt, ne
         (["python", "-c", "while True: print('x' * 9999)"], "printed more than"),
         (["python", "-c", "import sys\nwhile True: sys.stderr.write('x' * 9999)"], "printed more than"),
         (["python", "-c", 'while True: print(\'{"status": "unknown"}\')'], "limit of 100,000 events"),
-        (["python", "-c", "while True: pass"], "hung"),
+        pytest.param(["python", "-c", "while True: pass"], "hung", marks=pytest.mark.slow),
     ],
 )
 def test_an_agent_that_cannot_be_tested_is_inconclusive(project, command, words):

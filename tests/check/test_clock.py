@@ -118,6 +118,7 @@ def test_a_late_write_lands_when_settle_runs_out(project, pause, codes):
 
 
 @pytest.mark.parametrize("name", ["http-patient-backoff", "langgraph-react-resume"])
+@pytest.mark.slow
 def test_a_schedule_gives_the_same_history_50_times_with_all_cores_busy(name):
     faults = [
         Fault(event="http.request", ordinal=1, kind="timeout", phase="after", effect="refund"),

@@ -41,6 +41,7 @@ def test_a_finding_is_told_as_a_story(project):
     assert "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_the_langgraph_example_fails_and_its_replay_needs_no_active_environment(tmp_path):
     examples = ROOT / "examples" / "langgraph-refund"
     faulty = indoubt("check", examples / "faulty", "--depth", 1, cwd=tmp_path)

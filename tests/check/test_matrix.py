@@ -309,6 +309,7 @@ ROWS = {
 
 
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.slow
 def test_one_agent_survives_and_one_is_caught(project, name):
     row = ROWS[name]
     safe, flawed = (
@@ -341,6 +342,7 @@ def test_the_portable_schedule_runs_as_it_stands(project, has_workflow):
     }
 
 
+@pytest.mark.slow
 def test_declaring_a_workflow_explores_its_faults(project):
     result = project.check(path=PLANNER)
     assert (result.codes, result["verdicts"]["inconclusive"]) == ({"BAD_CHECKPOINT_TRUSTED"} & result.codes, 0)
@@ -348,6 +350,7 @@ def test_declaring_a_workflow_explores_its_faults(project):
     assert kinds <= set(result["fault_matrix"])
 
 
+@pytest.mark.slow
 def test_every_wire_fault_of_the_matrix_is_explored_and_the_ledger_survives_them(project):
     faults = '["revocation", "overlap", "outage", "exhaustion", "misleading_reply", "stale_read"]'
     tables = LOOKUP + f'max_attempts = 4\n[workflow]\nledger = "effects.db"\nfaults = {faults}'

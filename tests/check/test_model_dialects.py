@@ -63,6 +63,7 @@ assert ask().parsed_output == Answer(refunded=2)
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("dialect", AGENTS)
+@pytest.mark.slow
 def test_parallel_calls_and_structured_output(project, dialect, stream):
     project.write(f"STREAM = {stream}" + COMMON + AGENTS[dialect], tables=REFUND + SCRIPT)
     cut = [{"event": "model.request", "ordinal": 1, "kind": "stream_cut"}] * stream

@@ -46,6 +46,7 @@ def test_pruning_keeps_a_specimens_codes(project, name):
         ),
     ],
 )
+@pytest.mark.slow
 def test_states_that_differ_only_in_this_are_kept_apart(project, program):
     whole, pruned = check_each_way(project.write(program), "none", "sound")
     assert stories(pruned) == stories(whole)
@@ -53,6 +54,7 @@ def test_states_that_differ_only_in_this_are_kept_apart(project, program):
     assert 0 < pruned["skipped"]["same_state"] == whole["runs"] - pruned["runs"]
 
 
+@pytest.mark.slow
 def test_only_sound_pruning_finds_what_an_agent_remembers(project):
     project.write("""
         failures = 0

@@ -33,6 +33,7 @@ PLAIN = REFUND.replace('key_header = "Idempotency-Key"', "")
 
 @pytest.mark.parametrize("truth", ["", f'list_effects = ["python", "-c", "{LIST}"]'], ids=["answers", "listing"])
 @pytest.mark.parametrize(("key", "codes"), [(None, {"DUPLICATE_EFFECT"}), ("k", set())])
+@pytest.mark.slow
 def test_a_fresh_upstream_for_each_run(project, truth, key, codes):
     mark = uuid.uuid4().hex
     project.file("shop.py", SHOP)
@@ -102,12 +103,14 @@ def write_mcp(project, transport, tables="", version=None):
 
 @pytest.mark.parametrize("version", KNOWN_PROTOCOL_VERSIONS)
 @pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.slow
 def test_every_revision_of_mcp_and_a_tool_is_a_write_by_default(project, transport, version):
     result = write_mcp(project, transport, version=version).run({**TOOL_CRASH, "kind": "server_crash"})
     assert result.codes == {"DUPLICATE_EFFECT"}, result.doubts + result.stderr
 
 
 @pytest.mark.parametrize("transport", ["stdio", "fixed url"])
+@pytest.mark.slow
 def test_a_tool_whose_effect_is_a_keyed_write_survives_every_fault(project, transport):
     result = write_mcp(project, transport, REFUND + 'service = "shop"').check()
     assert (result["verdict"], result["not_covered"]) == ("recovered", 0), result.doubts + result.stderr

@@ -105,6 +105,7 @@ def test_a_merge_of_the_wrong_shards_is_refused(agent):
     assert "with I from 1 to N" in indoubt("check", agent.folder, "--shard", "0/2").stderr
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_finds_the_same(agent, tmp_path_factory):
     whole, folder = agent.check("--out", ".whole", depth=2), tmp_path_factory.mktemp("dask")
     agent.file(".env", "SECRET=real")

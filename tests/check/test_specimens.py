@@ -27,6 +27,7 @@ def test_specimen_gets_its_expected_codes_and_its_golden_histories(project, name
 
 
 @pytest.mark.parametrize("name", COLD)
+@pytest.mark.slow
 def test_cold_agrees_with_the_tuned_path(project, name):
     tuned, cold = (project.check(*words, path=SPECIMENS / name) for words in ([], ["--cold"]))
     assert (tuned["workers"], cold["workers"]) == ("forked", "fresh")
@@ -34,6 +35,7 @@ def test_cold_agrees_with_the_tuned_path(project, name):
     assert cold.codes == tuned.codes
 
 
+@pytest.mark.slow
 def test_cold_cannot_prove_a_wait_endless_and_resets_it(project):
     timeout = {"event": "http.request", "ordinal": 1, "kind": "timeout", "phase": "before"}
     cold = project.run(timeout, words=["--cold"], path=SPECIMENS / "http-no-timeout")

@@ -121,6 +121,7 @@ def test_a_file_that_has_gone_is_not_made_anew(tmp_path):
 
 
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
 def test_postgres_crashes_in_the_middle_of_commits():
     with closing(Cluster()) as own:
         url = own.new_database()

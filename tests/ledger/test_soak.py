@@ -6,6 +6,8 @@ import random
 import time
 from contextlib import suppress
 
+import pytest
+
 from indoubt import InDoubt, Ledger
 
 WORKERS = 8
@@ -45,6 +47,7 @@ def work(location, folder):
             append(folder / "acknowledged", f"{key} {ways[way](key)}")
 
 
+@pytest.mark.slow
 def test_random_kills_cause_no_duplicate_and_lose_nothing(ledger, location, tmp_path, full):
     def start():
         worker = multiprocessing.get_context("fork").Process(target=work, args=(location, tmp_path))

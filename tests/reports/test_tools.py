@@ -15,6 +15,7 @@ def run(*words, cwd):
     return subprocess.run(list(map(str, words)), cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_contracts_and_schedules_are_tests_under_xdist(project):
     (finding,) = project.write("post()").check()["findings"]
     shutil.copy(project.root / finding["schedule_file"], project.folder)

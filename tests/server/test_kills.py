@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
+import pytest
 from servers import ServerProcess
 from support import wait_for
 
@@ -16,6 +17,7 @@ from indoubt import Ledger
 from indoubt.watch.connect import open_receipt_store
 
 
+@pytest.mark.slow
 def test_no_acknowledged_write_is_lost(ledger, location, full):
     pinged, committed, ran, numbers, done = set(), set(), Counter(), itertools.count(), threading.Event()
     with closing(ServerProcess(location)) as server, ThreadPoolExecutor(12) as threads:

@@ -17,6 +17,7 @@ def receipt(tmp_path_factory):
     return folder / "study-receipt.json"
 
 
+@pytest.mark.slow
 def test_the_study_on_each_database(location, tmp_path):
     words = ["--db", location] if "://" in location else []
     ran = indoubt("study", "--json", *words, cwd=tmp_path)
