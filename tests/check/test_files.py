@@ -75,7 +75,7 @@ def test_an_ignored_log_or_lock_seems_to_work(system, outside):
     source = f"""
         import fcntl, logging
         logging.basicConfig(filename="{outside}/precious.txt")
-        fcntl.flock(lock := open("{outside}/job.lock", "x"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(lock := open("{outside}/job.lock", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
         logging.warning("sending")
         post(key="k")
         os.remove("{outside}/job.lock")

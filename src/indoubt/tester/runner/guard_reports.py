@@ -68,7 +68,7 @@ class GuardReports:
             "guard",
             f"the guard refused a write to {write.path}, because a run may not change your files, and here it cannot "
             "be given a private copy of that place. Use a path relative to the agent's folder, HOME or TMPDIR. "
-            "If the agent never reads it back, as with a log or a lock, add under [agent]:\n"
+            "If nothing depends on finding it again, as with a log, add under [agent]:\n"
             f"  ignore_writes = [{json.dumps(glob.escape(write.path))}]",
         )
 
