@@ -156,6 +156,7 @@ def test_what_cannot_be_served_is_named(project, tables, connect, words):
         (HOST + "port = 0", "smtp.mail.port: expected a whole number >= 1"),
         (HOST + HOST.replace("smtp.mail]", "smtp.other]"), "smtp.other.host: smtp.mail.host also has smtp.mail.test"),
         (HOST + '[effects.receipt]\nlookup = "GET /sent"', "effects.receipt.lookup: SMTP has no"),
+        (HOST + '[effects.receipt]\nservice = "Mail"', "effects.receipt.service: no service is named 'Mail'"),
         (HOST + "[effects.one]\n[effects.two]", "effects.two: effects.one is also the effect of mail"),
     ],
 )

@@ -25,7 +25,10 @@ def _boundary_of(effect: Effect, contract: Contract, place: str) -> type[Boundar
     chosen = [each for each in BOUNDARIES if each.EFFECT_KEY and getattr(effect, each.EFFECT_KEY) is not None]
     if not chosen:
         services = [effect.service] if effect.service else list(contract.owners)
-        owners = [BY_TABLE[contract.owners[name]] for name in services if name in contract.owners]
+        if effect.service and effect.service not in contract.owners:
+            hint = suggest(effect.service, list(contract.owners))
+            raise InputError(f"{place}.service: no service is named {effect.service!r}; {hint}")
+        owners = [BY_TABLE[contract.owners[name]] for name in services]
         chosen = owners if all(owner.EFFECT_KEY is None for owner in owners) else []
     if len(set(chosen)) != 1:
         raise InputError(f'{place}.request: give it, such as "POST /refunds"; or else one of tool and function')
