@@ -263,6 +263,11 @@ def test_init_finds_a_service_that_saved_state_hides(project):
     assert (draft["agent"]["hide"], draft["services"]["mail"]) == (["mailed.txt"], {"host": "api.mail.test"})
 
 
+def test_init_says_why_it_gave_up_on_a_run(project):
+    drafted = indoubt("init", "--", "yes", cwd=project.folder)
+    assert (drafted.returncode, "printed more than the limit" in drafted.stdout) == (3, True)
+
+
 def test_saved_state_outside_the_project_is_suspected(system, outside):
     result = system.write(f"os.path.exists('{outside}/precious.txt') or post()").check()
     assert (result.exit_code, f"after looking at {outside}/precious.txt." in "".join(result["notes"])) == (3, True)

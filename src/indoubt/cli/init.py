@@ -10,7 +10,7 @@ import msgspec
 from indoubt.cli import INCONCLUSIVE
 from indoubt.common.inputs import InputError
 from indoubt.common.text import count
-from indoubt.history.events import Blocked, Unserved, WorkerExit
+from indoubt.history.events import Blocked, RunEnd, Unserved, WorkerExit
 from indoubt.reports.live import LiveTimeline
 from indoubt.reports.terminal import Terminal
 from indoubt.tester.drafting.contract_text import draft_contract, first_writes
@@ -59,6 +59,8 @@ def _show_problems(found: Discovery, terminal: Terminal) -> None:
     events, attempts = found.outcome.events, found.outcome.observations.attempts
     notes = [f"the guard blocked {event.target}" for event in events if isinstance(event, Blocked)]
     notes += [event.problem for event in events if isinstance(event, Unserved)]
+    if isinstance(end := events[-1], RunEnd) and end.detail:
+        notes.append(end.detail)
     if outside := next((each.path for each in attempts if isinstance(each, PrivateWrite)), None):
         notes.append(f"the agent writes outside its folder, to {outside}. That went to a private layer")
     if hidden := found.contract.agent.hide:

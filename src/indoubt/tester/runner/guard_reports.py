@@ -11,7 +11,7 @@ from indoubt.tester.boundaries.registry import BOUNDARIES
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.contract.values import name_for_host
 from indoubt.tester.engine.journal import Journal
-from indoubt.tester.sandbox.attempts import BlockedAddress, MovedFolder, RefusedWrite, UnreadableProcess
+from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, MovedFolder, RefusedWrite, UnreadableProcess
 from indoubt.tester.sandbox.sandbox import Sandbox
 
 
@@ -36,6 +36,7 @@ class GuardReports:
         self._contract, self._sandbox, self._journal = contract, sandbox, journal
         self._seen, self._on_problem = observations.attempts, on_problem
         self._has_refused_write = False
+        self.has_seen_listening = False
         sandbox.attempts.clear()
 
     def drain(self) -> None:
@@ -47,6 +48,8 @@ class GuardReports:
             self._seen[attempt] = None
             if isinstance(attempt, BlockedAddress) and not is_ignored(self._contract, attempt):
                 self._journal.record(Blocked(str(attempt), _advice(attempt)), "guard")
+            elif isinstance(attempt, Listening):
+                self.has_seen_listening = True
             elif isinstance(attempt, MovedFolder):
                 raise NeedsPrivateLayerError(attempt)
             elif isinstance(attempt, RefusedWrite):

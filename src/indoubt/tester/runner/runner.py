@@ -35,7 +35,6 @@ from indoubt.tester.runner.switchboard import Switchboard
 from indoubt.tester.runner.trigger import JobTrigger
 from indoubt.tester.runner.worker import WorkerProcess
 from indoubt.tester.runner.world_state import WorldState, digest_state
-from indoubt.tester.sandbox.attempts import Listening
 from indoubt.tester.sandbox.idleness import is_asleep
 from indoubt.tester.sandbox.sandbox import Sandbox
 
@@ -319,10 +318,9 @@ class Runner:
     def _find_reason_to_stop(self, worker: WorkerProcess) -> RunEnd | None:
         if self._deadline is not None and self._clock.now() > self._deadline + 1e-5:
             return RunEnd("deadline")
-        if self._plan.stops_idle_server and worker.trigger is None:
-            listens = any(isinstance(attempt, Listening) for attempt in self._observations.attempts)
-            if listens and not self._reactor.poll(0.05) and is_asleep(self._sandbox.init_pid):
-                return RunEnd("limit", "the agent is a server, and needs a trigger")
+        may_be_server = self._plan.stops_idle_server and worker.trigger is None and self._guards.has_seen_listening
+        if may_be_server and not self._reactor.poll(0.05) and is_asleep(self._sandbox.init_pid):
+            return RunEnd("limit", "the agent is a server, and needs a trigger")
         for boundary in self._boundaries:
             if problem := boundary.find_problem():
                 return RunEnd("limit", problem)

@@ -177,6 +177,8 @@ class FileGuard:
             self._report(MovedFolder(path))
 
     def _report_read(self, pid: int, given: str, *, is_listing: bool) -> None:
+        if "/site-packages/" in given or "/node_modules/" in given:  # most reads, and never saved state
+            return
         path, workspace = self.resolve(pid, given, follows=False), self._workspace
         is_in_view = (path + os.sep).startswith(workspace.workdir + os.sep)
         if is_in_view or not path.startswith(f"{self._spec.scratch}/") or path != workspace.real_path(path):
