@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from indoubt.tester.sandbox.attempts import Attempt, FileRead, MovedFolder, PrivateWrite, RefusedWrite
+from indoubt.tester.sandbox.paths import is_within
 from indoubt.tester.sandbox.spec import SandboxSpec
 from indoubt.tester.sandbox.supervisor import Trap
 from indoubt.tester.sandbox.syscalls import WRITING_FLAGS
@@ -180,7 +181,7 @@ class FileGuard:
         if "/site-packages/" in given or "/node_modules/" in given:  # most reads, and never saved state
             return
         path, workspace = self.resolve(pid, given, follows=False), self._workspace
-        is_in_view = (path + os.sep).startswith(workspace.workdir + os.sep)
+        is_in_view = is_within(path, workspace.workdir)
         if is_in_view or not path.startswith(f"{self._spec.scratch}/") or path != workspace.real_path(path):
             self._report(FileRead(workspace.real_path(path), is_listing, is_in_view))
 

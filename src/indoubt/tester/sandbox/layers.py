@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
+from indoubt.tester.sandbox.paths import with_parents
 from indoubt.tester.sandbox.project_copy import CopyPlan
 
 MAX_RESTORED_BYTES = 16 * 2**20
@@ -123,8 +124,7 @@ class CopyLayer(Layer):
                 self._above_writes.add(name)
 
     def _may_hold_changes(self, folder: str) -> bool:
-        above = (folder.rsplit("/", up)[0] for up in range(folder.count("/") + 1))
-        return folder in self._above_writes or not self._written_folders.isdisjoint(above)
+        return folder in self._above_writes or not self._written_folders.isdisjoint(with_parents(folder))
 
     def _deleted_from(self, folder: str, entries: dict[str, os.stat_result]) -> set[str]:
         return {leaf for leaf in self._plan.children.get(folder, ()) if leaf not in entries}

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from indoubt.tester.errors import CannotStartError
+from indoubt.tester.sandbox.paths import is_within, with_parents
 
 MAX_COPIED_ENTRIES = 200_000
 MAX_COPIED_BYTES = 2 * 2**30
@@ -41,11 +42,11 @@ class CopyPlan:
 def plan_copy(project: str, must_copy: tuple[str, ...], left_out: set[str]) -> CopyPlan:
     project = project.rstrip("/")
     plan = CopyPlan()
-    needed = {path.rsplit("/", up)[0] for path in (project, *must_copy) for up in range(path.count("/") + 1)}
+    needed = {each for path in (project, *must_copy) for each in with_parents(path)}
     weights: Counter[str] = Counter()  # by each entry of the project, its share of the limits
     folders = [("", project == "")]
     for folder, is_source in folders:
-        paths = _entries(folder, is_limited=not (folder + "/").startswith(project + "/"))
+        paths = _entries(folder, is_limited=not is_within(folder, project))
         paths |= {path for path in needed if path and path.rpartition("/")[0] == folder}
         plan.children[folder] = []
         for path in sorted(paths - left_out):

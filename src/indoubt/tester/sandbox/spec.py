@@ -8,6 +8,7 @@ from pathlib import Path
 
 from indoubt.tester.net.endpoints import Endpoint
 from indoubt.tester.sandbox.attempts import MovedFolder, RefusedWrite
+from indoubt.tester.sandbox.paths import is_within
 from indoubt.tester.sandbox.project_copy import CopyPlan, plan_copy
 
 MAX_PRIVATE_PLACES = 32
@@ -47,7 +48,7 @@ class SandboxSpec:
             return None if self.copies_project else replace(self, copies_project=True)
         if len(self.outside_layers) + len(self.must_copy) >= MAX_PRIVATE_PLACES or not _is_ordinary(write.path):
             return None
-        is_in_project = _is_within(write.path, self.project)
+        is_in_project = is_within(write.path, self.project)
         if self.copies_project and (is_in_project or (write.is_through_view and not self.has_namespaces)):
             # If it has its copy already, the agent has gone round that by an absolute path.
             if write.path in self.must_copy or self.copy_plan.holds(write.path):
@@ -57,10 +58,10 @@ class SandboxSpec:
         if (
             folder is None
             or folder in self.refused_layers
-            or any(_is_within(folder, layer) for layer in self.outside_layers)
+            or any(is_within(folder, layer) for layer in self.outside_layers)
         ):
             return None
-        apart = [layer for layer in self.outside_layers if not _is_within(layer, folder)]
+        apart = [layer for layer in self.outside_layers if not is_within(layer, folder)]
         return replace(self, outside_layers=(*apart, folder))
 
     def without_overlay_for(self, write: RefusedWrite | MovedFolder) -> "SandboxSpec":
@@ -94,10 +95,6 @@ def _is_ordinary(path: str) -> bool:
     """No layer can stand in for a device, a pipe or one of the kernel's own files."""
     is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
     return not is_special and not path.startswith(("/proc/", "/sys/"))
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
 
 
 def _mount_points() -> list[str]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from indoubt.tester.errors import CannotStartError
 from indoubt.tester.sandbox.layers import CannotResetError, CopyLayer, Layer, OverlayLayer
+from indoubt.tester.sandbox.paths import is_within
 from indoubt.tester.sandbox.spec import SandboxSpec
 
 MAX_SAVED_BYTES = 4 * 2**20
@@ -60,8 +61,7 @@ class Workspace:
 
     def in_view(self, real: str) -> str:
         """Where the sandbox has its private view of a path of the project. Any other stays as it is."""
-        is_in_project = (real + os.sep).startswith(self._spec.project.rstrip(os.sep) + os.sep)
-        return self._copy_root + real if is_in_project else real
+        return self._copy_root + real if is_within(real, self._spec.project) else real
 
     def as_linked(self, real: str) -> str:
         """A way to any real path by which a write to it can be made private."""
@@ -76,7 +76,7 @@ class Workspace:
 
     def our_path(self, seen: str) -> str:
         """To an overlay it leads through /proc, which SQLite and `realpath` would resolve to the real file."""
-        if (seen + os.sep).startswith(self.seen_folder + os.sep):
+        if is_within(seen, self.seen_folder):
             return self._folder + seen[len(self.seen_folder) :]
         return self._sandbox_root + seen
 
