@@ -7,9 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from indoubt import Conflict, Denied, Exhausted, InDoubt, LogicalRequest, NotApplied, ResultUnavailable, StoreError
-from indoubt.history.ledger import Effect
+from indoubt.history.ledger import Attempt, Effect
 from indoubt.ledger import call
-from indoubt.ledger.attempts import Finish, Reconcile, Renew, Ruling, Start
+from indoubt.ledger.annotations import Declared
+from indoubt.ledger.attempts import Finish, Reconcile, Renew, Ruling, Start, Withdraw
 from indoubt.ledger.call import Call, Invoke, NeverAwaitedError, NeverDispatchedError
 from indoubt.ledger.context import Current, running
 from indoubt.ledger.operation import Caller
@@ -44,10 +45,11 @@ def find(ignored):
 
 
 class Shell:
-    def __init__(self, reconcile=None, not_applied=(), **options):
-        self.leases, policy = {}, Policy(**options)
+    def __init__(self, reconcile=None, not_applied=(), is_same_as=None, **options):
+        self.leases, self.later, policy = {}, [], Policy(**options)
         self.start = Start(Caller("A", "agent", "g"), "k", "send", "k", '{"a":2,"b":2}', "d", None, policy.limits, "me")
-        self.steps = Call(self.start, policy, self, work, reconcile, tuple[int, ...], not_applied).steps()
+        declared = Declared(default=tuple[int, ...])
+        self.steps = Call(self.start, policy, self, 10, work, reconcile, declared, not_applied, is_same_as).steps()
         assert next(self.steps) is self.start
 
     def keep(self, renewal, until):
@@ -55,6 +57,9 @@ class Shell:
 
     def drop(self, token):
         del self.leases[token]
+
+    def record_later(self, operation):
+        self.later.append(operation)
 
     def answer(self, *answers):
         """Answers steps in turn, and gives the step after the last. An exception is thrown in."""
@@ -78,13 +83,14 @@ class Shell:
         assert (error.key, error.job) == ("k", "A")
         return str(error), error.__cause__
 
-    def finish(self, outcome, result=None, error=None):
-        return Finish("A", "k", self.start.token, 1, "d", outcome, result, error, "g")
+    def finish(self, outcome, result=None, error=None, cause="REFUSED"):
+        return Finish("A", "k", self.start.token, 1, "d", outcome, result, error, "g", result and "null", cause)
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=50, monotonic=lambda: clock.now)
+    clock = SimpleNamespace(now=50, asleep=0, monotonic=lambda: clock.now, time_ns=lambda: 7)
+    clock.time = lambda: clock.now + clock.asleep
     monkeypatch.setattr(call, "time", clock)
     return clock
 
@@ -102,14 +108,56 @@ def test_an_attempt_holds_its_lease_until_its_receipt_is_recorded():
     assert shell.result(True) == [7]
 
 
-def test_a_waiting_call_asks_ever_less_often_each_time_under_a_new_token():
+def test_a_waiting_call_asks_ever_less_often_each_time_under_a_new_token(clock):
     shell, pauses, tokens = Shell(), [], set()
     for _ in range(8):
         pauses.append(shell.answer(Ruling("WAIT", 100, RECORD)))
+        clock.now += pauses[-1]
         tokens.add(shell.answer(None).token)
-    assert pauses == [0.004, 0.008, 0.016, 0.032, 0.064, 0.128, 0.25, 0.25]
+    assert pauses == pytest.approx([0.004, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128, 0.25])
     assert len(tokens) == 8
     assert shell.result(Ruling("REPLAY", 100, replace(RECORD, result="[7]"))) == (7,)
+
+
+@pytest.mark.parametrize(("owner", "renewed_until"), [("me", 130), ("f.far/7", 140)])
+def test_a_worker_that_lives_is_waited_for_only_until_the_timeout(clock, owner, renewed_until):
+    def wait(owner, until):
+        return Ruling("WAIT", 100, replace(RECORD, running=Attempt(token="t", owner=owner, lease_until=until)))
+
+    living, silent = Shell(), Shell()
+    living.answer(wait(owner, 130), None)
+    silent.answer(wait("f.far/7", 130), None)
+    clock.now += 10
+    error = living.ends_in(InDoubt, wait(owner, renewed_until))
+    assert (error.key, error.job, error.retry_after) == ("k", "A", 10)
+    assert str(error).endswith("after 10 s. Ask again later")
+    assert silent.answer(wait("f.far/7", 130)) == 0.25
+
+
+def test_a_worker_that_was_suspended_renews_its_lease_before_it_acts(clock):
+    shell = Shell()
+    clock.asleep += 16
+    assert shell.answer(STARTED) == Renew("A", "k", shell.start.token, 30)
+
+
+@pytest.mark.parametrize("error", [FULL, KeyboardInterrupt()])
+def test_what_a_call_cannot_wait_for_is_recorded_later(clock, error):
+    starting, finishing = Shell(), Shell()
+    starting.ends_in(type(error), error)
+    assert starting.later == [Withdraw("A", "k", starting.start.token)]
+    finish = finishing.answer(STARTED, 7)
+    clock.now += 10
+    raised = finishing.ends_in(InDoubt if error is FULL else type(error), error)
+    assert (finishing.later, getattr(raised, "result", 7)) == ([finish], 7)
+
+
+def test_a_record_with_no_origin_is_compared_once_in_its_own_form():
+    conflict = Ruling("CONFLICT", 100, replace(RECORD, digest="old"))
+    shell = Shell(is_same_as=lambda record: True)
+    assert shell.answer(conflict).same_as == "old"
+    shell.ends_in(Conflict, conflict)
+    Shell(is_same_as=lambda record: False).ends_in(Conflict, conflict)
+    Shell(is_same_as=lambda record: True).ends_in(Conflict, Ruling("CONFLICT", 100, replace(RECORD, origin="*")))
 
 
 def test_a_worker_that_was_paused_renews_its_lease_before_it_acts(clock):
@@ -119,7 +167,9 @@ def test_a_worker_that_was_paused_renews_its_lease_before_it_acts(clock):
     clock.now += 1
     assert kept.answer(STARTED) == Renew("A", "k", kept.start.token, 30)
     assert isinstance(kept.answer(True), Invoke)
-    assert replaced.answer(STARTED, False) == replaced.finish("NOT_APPLIED", error="NeverDispatchedError")
+    assert replaced.answer(STARTED, False) == replaced.finish(
+        "NOT_APPLIED", error="NeverDispatchedError", cause="POSTPONED"
+    )
     message, cause = replaced.error(NotApplied, False, REFUSED)
     assert (message, str(cause)) == ("k was not applied", "the lease ran out before the attempt began")
 
@@ -221,7 +271,8 @@ def test_each_refusal_says_what_stands_in_the_way():
 @pytest.mark.parametrize("error", [NotApplied(), NeverAwaitedError(), KeyError()])
 def test_the_functions_own_refusal_reaches_its_caller(error):
     shell = Shell(not_applied=(KeyError,))
-    assert shell.answer(STARTED, error) == shell.finish("NOT_APPLIED", error=type(error).__name__)
+    cause = "POSTPONED" if isinstance(error, NeverAwaitedError) else "REFUSED"
+    assert shell.answer(STARTED, error) == shell.finish("NOT_APPLIED", error=type(error).__name__, cause=cause)
     assert shell.ends_in(type(error), True, REFUSED) is error
 
 
@@ -241,7 +292,7 @@ def test_doubt_names_its_cause_and_why_it_is_not_sent_again():
 
 
 def report(answer, result=None, settle=None):
-    return Reconcile("A", "k", "d", 1, 100, settle, answer, result, "g")
+    return Reconcile("A", "k", "d", 1, 100, settle, answer, result, "g", result and "null")
 
 
 def test_what_a_lookup_finds_is_recorded_and_returned():

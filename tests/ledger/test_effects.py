@@ -358,10 +358,10 @@ def test_a_zombie_overwrites_nothing_and_starts_nothing(ledger, tmp_path, zombie
         os.kill(os.getpid(), signal.SIGSTOP)
         return "zombie's" if zombie_succeeds else 1 / 0
 
-    zombie = FORK.Process(target=ledger.effect(key="k", replay_safe=True, lease=0.6)(pause))
+    zombie = FORK.Process(target=ledger.effect(key="k", action="send", replay_safe=True, lease=0.6)(pause))
     zombie.start()
     wait_for(lambda: (tmp_path / "attempts").exists())
-    replacement = ledger.effect(key="k", replay_safe=True)(lambda: "replacement's")
+    replacement = ledger.effect(key="k", action="send", replay_safe=True)(lambda: "replacement's")
     assert replacement() == "replacement's"
     os.kill(zombie.pid, signal.SIGCONT)
     zombie.join()

@@ -132,7 +132,7 @@ def test_an_attempt_that_was_not_applied_keeps_its_budget_and_may_be_corrected(d
     desk(start())
     desk(finish("NOT_APPLIED", error="NotApplied"), at=110)
     assert desk.logged == [desk.entry("finish", "NOT_APPLIED", attempt=1, note="NotApplied")]
-    refused = replace(BLANK, updated=110, attempts=1, budget_since=100, budget_spent=1)
+    refused = replace(BLANK, updated=110, attempts=1, budget_since=100, budget_spent=1, key_is_spent=True)
     assert desk.is_never_due()
     assert desk(start("t2", may_attempt=False)) == Ruling("NOT_APPLIED", 110, refused)
     assert desk(start("t2", replace(LIMITS, max_attempts=1))) == Ruling("EXHAUSTED", 110, refused)
@@ -153,7 +153,7 @@ def test_doubt_dates_from_the_end_of_the_lease(desk, noticed_at):
 def test_a_worker_that_is_known_dead_is_not_waited_for(desk, monkeypatch):
     desk(start(owner=own_name()))
     assert desk(start("t2"), at=105).status == "WAIT"
-    monkeypatch.setattr("indoubt.ledger.attempts.is_dead", lambda owner: owner == own_name())
+    monkeypatch.setattr("indoubt.ledger.attempts.is_dead", lambda owner, token: (owner, token) == (own_name(), "t1"))
     ruling = desk(start("t2"))
     assert (ruling.status, ruling.record.doubt_since) == ("IN_DOUBT", 105)
 
@@ -237,7 +237,7 @@ def test_absent_settles_only_the_attempt_that_was_asked_about_once_it_is_old_eno
 
 def test_a_person_resolves_what_they_saw_and_nothing_that_runs_or_is_committed(desk):
     desk(start())
-    with pytest.raises(ValueError, match=r"^k is running, and so cannot be resolved$"):
+    with pytest.raises(ValueError, match=r"^k is running, and so cannot be resolved: .* stop its worker first$"):
         desk(Resolve("A", "k", True))
     with pytest.raises(ValueError, match=r"^k has been attempted again since; look at it once more$"):
         desk(Resolve("A", "k", True, attempts=0), at=130)

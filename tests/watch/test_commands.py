@@ -237,4 +237,4 @@ for place in (["--db", "effects.db"], ["--receipts", "r.jsonl"]):
 """
     variables = ENVIRONMENT | {"USERNAME": "tester"}
     ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=variables, capture_output=True, check=False)
-    assert (ran.returncode, ran.stderr) == (0, b"")
+    assert (ran.returncode, ran.stderr.decode()) == (0, f"indoubt: made a new, empty ledger: {tmp_path}/effects.db\n")

@@ -73,6 +73,7 @@ def _messages(replay: LedgerReplay, messages: Iterable[Message]) -> Iterator[Pro
             not (queued and commit)
             or stored != (commit.resource, commit.job, commit.key, commit.digest, queued.deliveries)
             or (message.available is None, message.payload is None) != (queued.acknowledged,) * 2
+            or message.dead != queued.dead
         ):
             yield "QUEUE_MISMATCH", f"message {message.id} is not stored as it was committed and delivered"
         yield from _check_digest(message.id, message)

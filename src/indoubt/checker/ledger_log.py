@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from indoubt.checker.grants import Permissions
-from indoubt.history.ledger import Entry, State
+from indoubt.history.ledger import OTHER_FUNCTION, Entry, State
 from indoubt.history.report import Code, Violation
 
 Problem = tuple[Code, str]
@@ -35,6 +35,7 @@ class Queued:
     commit: Entry
     deliveries: int = 0
     acknowledged: bool = False
+    dead: bool = False
 
 
 class LedgerReplay:
@@ -82,6 +83,8 @@ class LedgerReplay:
                 yield from _judge_lookup(key, entry)
             case "claim" | "acknowledge", "CLAIMED" | "ACKNOWLEDGED" | "STALE":
                 yield from self._deliver(entry)
+            case ("claim", "DEAD") | ("redeliver", "WAITING"):
+                yield from self._set_aside_or_back(entry)
             case _:
                 yield "INVALID_SCHEMA", f"{entry.step} cannot end in {entry.status}"
 
@@ -146,12 +149,19 @@ class LedgerReplay:
             yield "QUEUE_MISMATCH", "a message was delivered that was never committed"
         elif entry.step == "claim":
             message.deliveries += 1
-            if message.acknowledged or entry.attempt != message.deliveries:
+            if message.acknowledged or message.dead or entry.attempt != message.deliveries:
                 yield "QUEUE_MISMATCH", "a message was delivered out of turn"
         elif (entry.attempt == message.deliveries) != (entry.status == "ACKNOWLEDGED"):
             yield "QUEUE_MISMATCH", f"delivery {entry.attempt} of {message.deliveries} was judged {entry.status}"
         elif entry.status == "ACKNOWLEDGED":
-            message.acknowledged = True
+            message.acknowledged, message.dead = True, False
+
+    def _set_aside_or_back(self, entry: Entry) -> Iterator[Problem]:
+        message, is_dead = self.queued.get(entry.id or ""), entry.status == "DEAD"
+        if message is None or message.acknowledged or message.dead == is_dead or not message.deliveries:
+            yield "QUEUE_MISMATCH", f"a message was made {entry.status} out of turn"
+        else:
+            message.dead = is_dead
 
 
 def _start(key: Key, entry: Entry) -> Iterator[Problem]:
@@ -173,7 +183,9 @@ def _judge_repeat(key: Key, entry: Entry) -> Iterator[Problem]:
         if key.state != "committed" or key.digest != entry.digest or entry.id not in (None, key.id):
             yield "FABRICATED_RECEIPT", "a receipt was replayed that this payload never earned"
     elif key.state == "not_applied" or (
-        key.digest == entry.digest and (entry.step == "call" or key.state == "committed")
+        entry.reason != OTHER_FUNCTION
+        and key.digest == entry.digest
+        and (entry.step == "call" or key.state == "committed")
     ):
         yield "FALSE_DECISION", "a conflict was reported where there was none"
 

@@ -5,21 +5,23 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from indoubt.checker.ledger_audit import audit_ledger
+from indoubt.common.durations import format_duration
 from indoubt.common.inputs import InputError
-from indoubt.common.text import count, one_line, print_json, print_table
+from indoubt.common.text import count, one_line, print_json, print_json_list, print_table
 from indoubt.common.times import format_time
 from indoubt.history.ledger import Effect, Entry, Grant
 from indoubt.history.report import Violation
 from indoubt.ledger.backend import default_database
-from indoubt.ledger.context import Current
+from indoubt.ledger.context import service_key
 from indoubt.ledger.errors import Denied
 from indoubt.ledger.ledger import Ledger
-from indoubt.ledger.remote import RemoteBackend
+from indoubt.ledger.owners import describe_owner
+from indoubt.ledger.queue import Delivery
 from indoubt.ledger.tables import read_snapshot
 from indoubt.store.base import StoreError
 
@@ -38,9 +40,12 @@ def _list(ledger: Ledger, args: Namespace) -> None:
     if args.grants:
         _print_grants([grant for grant in ledger.backend.grants() if args.job in (None, grant.job)], args)
         return
+    if args.dead:
+        _print_dead_letters([letter for letter in ledger.dead_letters() if args.job in (None, letter.job)], args)
+        return
     effects = ledger.effects(job=args.job, state=args.state)
     if args.json:
-        print_json([_effect_fields(effect) for effect in effects])
+        print_json_list(map(_effect_fields, effects))
     else:
         rows = ((each.state, each.job, each.key, each.attempts, format_time(each.updated)) for each in effects)
         print_table(("STATE", "JOB", "KEY", "ATTEMPTS", "UPDATED"), rows)
@@ -68,8 +73,8 @@ def _resolve(ledger: Ledger, args: Namespace) -> None:
         result = msgspec.json.decode(args.result or "null")
     except msgspec.DecodeError as error:
         raise InputError(f"--result: {error}. A string needs its own quotes: --result '\"re_123\"'") from None
-    with ledger.scope(_find(ledger, args).job, subject=ledger.backend.subject or getpass.getuser()):
-        effect = ledger.resolve(args.key, committed=args.committed, result=result, note=args.note)
+    job, subject = _find(ledger, args).job, ledger.backend.subject or getpass.getuser()
+    effect = ledger.resolve(args.key, committed=args.committed, result=result, job=job, subject=subject, note=args.note)
     _say(args, _effect_fields(effect), f"{effect.key} of job {effect.job} is now {effect.state}.")
 
 
@@ -92,21 +97,47 @@ def _revoke(ledger: Ledger, args: Namespace) -> None:
     _say(args, {"revoked": args.grant or args.job}, f"Revoked {what}. What it has already done stays done.")
 
 
+def _redeliver(ledger: Ledger, args: Namespace) -> None:
+    letter = next((letter for letter in ledger.dead_letters() if letter.id == args.id), None)
+    if letter is None:
+        raise InputError(f"no dead letter has the id {args.id!r}; `indoubt ledger list --dead` lists them")
+    ledger.redeliver(letter)
+    _say(args, {"redelivered": letter.id}, f"{letter.key} of job {letter.job} is waiting in {letter.queue} again.")
+
+
 def _audit(ledger: Ledger, args: Namespace) -> int:
-    if isinstance(ledger.backend, RemoteBackend):
-        findings = ledger.backend.client.get("ledger/audit", list[Violation], is_slow=True)
-    else:
-        with ledger.backend.store.snapshot() as reader:
-            findings = list(audit_ledger(read_snapshot(reader)))
+    findings = _findings(ledger)
     in_doubt = sum(1 for _ in ledger.effects(state="in_doubt"))
+    running, dead_letters = list(ledger.effects(state="running")), list(ledger.dead_letters())
     if args.json:
-        print_json({"clean": not findings, "in_doubt": in_doubt, "findings": findings})
-    else:
-        for finding in findings:
-            print(f"{finding.code}  {one_line(finding.message)}")
-        verdict = count(len(findings), "finding") if findings else "Clean: the tables are what the log implies"
-        print(f"{verdict}. {count(in_doubt, 'effect')} in doubt.")
+        unfinished = {"running": list(map(_effect_fields, running)), "dead_letters": dead_letters}
+        summary = {"clean": not findings, "in_doubt": in_doubt, "findings": findings}
+        print_json(summary | {name: items for name, items in unfinished.items() if items})
+        return int(bool(findings))
+    for finding in findings:
+        print(f"{finding.code}  {one_line(finding.message)}")
+    for effect in running:
+        age = format_duration(ledger.backend.now() - effect.updated)
+        owner = describe_owner(effect.running.owner if effect.running else "")
+        print(one_line(f"RUNNING  {effect.key} of job {effect.job}, for {age}, in {owner}"))
+    verdict = count(len(findings), "finding") if findings else "Clean: the tables are what the log implies"
+    dead = f" {count(len(dead_letters), 'dead letter')}; see `indoubt ledger list --dead`." if dead_letters else ""
+    print(f"{verdict}. {count(in_doubt, 'effect')} in doubt.{dead}")
     return int(bool(findings))
+
+
+def _findings(ledger: Ledger) -> list[Violation]:
+    from indoubt.ledger.remote import RemoteBackend
+
+    if isinstance(ledger.backend, RemoteBackend):
+        return cast(list[Violation], ledger.backend.client.get("ledger/audit", list[Violation], is_slow=True))
+    with ledger.backend.store.snapshot() as reader:
+        return list(audit_ledger(read_snapshot(reader)))
+
+
+def _backup(ledger: Ledger, args: Namespace) -> None:
+    name = ledger.backup(args.destination)
+    _say(args, {"backup": name}, f"Copied the ledger to {name}.")
 
 
 def _prune(ledger: Ledger, args: Namespace) -> None:
@@ -128,7 +159,7 @@ def _effect_fields(effect: Effect) -> dict[str, Any]:
     fields = {
         name: getattr(effect, name) for name in ("job", "key", "state", "action", "attempts", "updated", "digest")
     }
-    fields["service_key"] = Current(effect.job, effect.key, effect.attempts).key
+    fields["service_key"] = service_key(effect)
     return fields | {name: msgspec.Raw(getattr(effect, name) or "null") for name in ("payload", "result")}
 
 
@@ -150,6 +181,14 @@ def _print_grants(grants: Iterable[Grant], args: Namespace) -> None:
     print_table(("GRANT", "JOB", "SUBJECT", "ACTIONS", "RESOURCES", "UNTIL"), rows)
 
 
+def _print_dead_letters(letters: list[Delivery], args: Namespace) -> None:
+    if args.json:
+        print_json(letters)
+    else:
+        rows = ((each.id, each.queue, each.job, each.key, each.number) for each in letters)
+        print_table(("MESSAGE", "QUEUE", "JOB", "KEY", "DELIVERIES"), rows)
+
+
 def _detail(entry: Entry) -> str:
     facts = {name: getattr(entry, name) for name in ("attempt", "subject", "reason", "note")}
     return " ".join(f"{name}={value}" for name, value in facts.items() if value is not None)
@@ -168,6 +207,8 @@ _ACTIONS: dict[str, Callable[[Ledger, Namespace], int | None]] = {
     "resolve": _resolve,
     "grant": _grant,
     "revoke": _revoke,
+    "redeliver": _redeliver,
     "audit": _audit,
+    "backup": _backup,
     "prune": _prune,
 }

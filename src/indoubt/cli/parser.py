@@ -134,6 +134,7 @@ def _add_ledger_commands(ledger: argparse.ArgumentParser) -> None:
     listing = add("list", "list effects")
     listing.add_argument("--state", choices=["in_doubt", "running", "committed", "not_applied"])
     listing.add_argument("--grants", action="store_true", help="list grants instead")
+    listing.add_argument("--dead", action="store_true", help="list the messages that have used up their deliveries")
 
     add("show", "show one effect, and every decision about it").add_argument("key")
 
@@ -158,6 +159,11 @@ def _add_ledger_commands(ledger: argparse.ArgumentParser) -> None:
     revoke = add("revoke", "revoke a grant, or with --job every write of a job")
     revoke.add_argument("grant", nargs="?")
     revoke.add_argument("--note")
+
+    add("redeliver", "put a dead letter back in its queue", has_job=False).add_argument("id", metavar="MESSAGE")
+
+    backup = add("backup", "copy the ledger, whole, while it is in use", has_job=False)
+    backup.add_argument("destination", help="a new SQLite file, or the URL of a PostgreSQL database with no ledger")
 
     add("audit", "rebuild the state from the log, and compare it with the tables", has_job=False)
 

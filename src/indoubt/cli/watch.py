@@ -176,7 +176,10 @@ def _print_audit(report: Audit) -> None:
         lines.append(f"{job.state:{width}}  {job.job:{name_width}}  {'; '.join([job.detail, *job.notes])}{seal}")
     for doubt in report.effects_in_doubt:
         age = format_duration(report.now - doubt.since)
-        lines.append(f"IN_DOUBT  {doubt.key} of job {doubt.job}, for {age}; see `indoubt ledger show`")
+        how_long = f"still running after {age}" if doubt.is_running else f"for {age}"
+        lines.append(f"IN_DOUBT  {doubt.key} of job {doubt.job}, {how_long}; see `indoubt ledger show`")
+    for letter in report.dead_letters:
+        lines.append(f"DEAD_LETTER  {letter.key} of job {letter.job}; see `indoubt ledger list --dead`")
     lines += (f"error: {problem}" for problem in report.problems)
     if unexpected := report.unexpected:
         more = f" and {len(unexpected) - _MOST_NAMES_LISTED:,} more" * (len(unexpected) > _MOST_NAMES_LISTED)

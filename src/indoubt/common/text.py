@@ -35,6 +35,15 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(as_json(value))
 
 
+def print_json_list(items: Iterable[object]) -> None:
+    """As `print_json` would, but one item at a time, so that a million of them can stream."""
+    write, separator = sys.stdout.buffer.write, b"["
+    for item in items:
+        write(separator + msgspec.json.format(msgspec.json.encode([item]))[1:-2])
+        separator = b","
+    write(b"[]\n" if separator == b"[" else b"\n]\n")
+
+
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first rows set the widths, so that a million of them can stream."""
     lines = ([one_line(str(cell)) for cell in row] for row in chain([heading], rows))

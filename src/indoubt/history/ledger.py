@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 READ_ACTION = "read"
+OTHER_FUNCTION = "other_function"  # the reason for a conflict that is not about the payload
 
 State = Literal["running", "committed", "not_applied", "in_doubt"]
 Reason = Literal["REVOKED", "EXPIRED", "SCOPE_MISMATCH", "SUBJECT_MISMATCH", "NO_GRANT"]
 EffectStep = Literal["call", "lapse", "finish", "reconcile", "resolve", "prune"]
-Step = EffectStep | Literal["begin", "commit", "lookup", "claim", "acknowledge", "grant", "revoke"]
+Step = EffectStep | Literal["begin", "commit", "lookup", "claim", "acknowledge", "redeliver", "grant", "revoke"]
 
 
 class Stored(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -51,10 +52,12 @@ class Effect(Stored, frozen=True, kw_only=True):
     resource: str
     state: State
     digest: str
-    updated: float
+    updated: float  # while it runs, when its attempt began
+    origin: str | None = None  # the function, as module:name. None from version 1, the queue or another language
     payload: str | None = None  # canonical JSON; gone once pruned
     ignored: str | None = None  # the first values of ignored arguments, while they may be needed again
     result: str | None = None  # JSON; None if it could not be stored, or was pruned
+    result_types: str | None = None  # None where only the declared type can say
     attempts: int = 0
     running: Attempt | None = None
     doubtful: tuple[int, ...] = ()  # attempts that may have been applied
@@ -62,6 +65,8 @@ class Effect(Stored, frozen=True, kw_only=True):
     budget_since: float = 0
     budget_spent: int = 0
     key_expires: float | None = None  # until when the service will know the key
+    key_number: int = 0  # how many keys the service has been sent before this one
+    key_is_spent: bool = False  # the service may have saved a refusal under it
     succeeded: bool = False  # known while a newer attempt still runs; the record commits when that one ends
     id: str | None = None  # of a queued effect
 
@@ -87,6 +92,8 @@ class Message(Stored, frozen=True, kw_only=True):
     payload: str | None = None
     deliveries: int = 0
     available: float | None = None  # None once acknowledged
+    dead: bool = False  # it has used up its deliveries, and waits for a person
+    deliveries_forgiven: int = 0
 
 
 class Entry(Stored, frozen=True, kw_only=True):

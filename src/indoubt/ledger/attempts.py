@@ -3,6 +3,7 @@
 Invariants:
 - `committed` is final.
 - An attempt starts only if no earlier one may have been applied, or the service will recognise its key.
+- The service's key changes only while no attempt is in doubt.
 - An attempt's doubt ends only with its own definite answer, a settled lookup, or a person's word.
 - An attempt that has lost its lease changes nothing that a newer one wrote, but a success is never thrown away.
 """
@@ -12,15 +13,21 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from indoubt.history.ledger import Attempt, Effect, Reason
+from indoubt.history.ledger import OTHER_FUNCTION, Attempt, Effect, Reason
 from indoubt.ledger.authority import find_denial
 from indoubt.ledger.operation import Caller, Operation, log
-from indoubt.ledger.owners import is_dead
+from indoubt.ledger.owners import describe_owner, is_dead
 from indoubt.ledger.tables import EFFECTS, address
 from indoubt.store.transactions import Transaction
 
 Outcome = Literal["COMMITTED", "NOT_APPLIED", "IN_DOUBT"]
+# Why an attempt was not applied. Only a refusal spends the service's key, and a pause costs no attempt.
+Cause = Literal["REFUSED", "POSTPONED", "PAUSED"]
 Status = Literal["STARTED", "REPLAY", "CONFLICT", "WAIT", "DENIED", "EXHAUSTED", "NOT_APPLIED", "IN_DOUBT"]
+
+
+ANY_FUNCTION = "*"
+UNNAMED_ACTION = "effect"  # of a worker in another language that gives none
 
 
 class Limits(Struct, frozen=True, gc=False):
@@ -51,6 +58,9 @@ class Start(Operation[Ruling]):
     owner: str
     token: str = ""
     may_attempt: bool = True
+    origin: str | None = None  # as in Effect. ANY_FUNCTION if the author has named the action
+    old_key: str | None = None  # how version 1 wrote this key, if otherwise
+    same_as: str | None = None  # the digest of a record with no origin, which the caller has found to be this call's
 
     def decide(self, transaction: Transaction) -> Ruling:
         now = transaction.now
@@ -59,8 +69,14 @@ class Start(Operation[Ruling]):
         if denial is not None and denial not in ("REVOKED", "EXPIRED"):
             return self._rule(transaction, "DENIED", None, denial)
         record = transaction.get(EFFECTS, address(self.caller.job, self.key))
+        if self.old_key is not None:
+            old = transaction.get(EFFECTS, address(self.caller.job, self.old_key))
+            if old is not None and (record is None or old.state != "not_applied"):
+                return replace(self, key=self.old_key, old_key=None).decide(transaction)
         if record is not None and record.running is not None:
             if record.running.token == self.token:
+                # Its commit was not confirmed, and so may be on no standby. One that is confirmed vouches for it.
+                save(transaction, record)
                 return Ruling("STARTED", now, record)
             record = lapse_if_abandoned(transaction, record)
         if record is None or record.state == "not_applied":
@@ -71,8 +87,17 @@ class Start(Operation[Ruling]):
             if not self.may_attempt:
                 return self._rule(transaction, "NOT_APPLIED", record)
             return self._launch(transaction, self._anew(record, now), None)
+        if record.origin is None and record.digest == self.same_as:
+            return replace(self, digest=record.digest)._repeat(transaction, record, denial)
+        if is_another_function(record, self.action, self.origin):
+            self._log(transaction, "CONFLICT", OTHER_FUNCTION, None)
+            return Ruling("CONFLICT", now, record)
         if record.digest != self.digest:
             return self._rule(transaction, "CONFLICT", record)
+        return self._repeat(transaction, record, denial)
+
+    def _repeat(self, transaction: Transaction, record: Effect, denial: Reason | None) -> Ruling:
+        now = transaction.now
         if record.state == "committed":
             return self._rule(transaction, "REPLAY", record)
         if record.state == "running":
@@ -97,12 +122,14 @@ class Start(Operation[Ruling]):
             state="not_applied",
             digest=self.digest,
             updated=now,
+            origin=self.origin,
             payload=self.payload,
             ignored=self.ignored,
             attempts=old.attempts if old else 0,
             budget_since=old.budget_since if old and old.budget_spent else now,
             budget_spent=old.budget_spent if old else 0,
             key_expires=None if lifetime is None else now + lifetime,
+            key_number=old.key_number + old.key_is_spent if old else 0,
         )
 
     def _launch(self, transaction: Transaction, record: Effect, basis: str | None) -> Ruling:
@@ -169,6 +196,8 @@ class Finish(Operation[bool]):
     result: str | None = None
     error: str | None = None  # the exception's type alone: its message may quote a secret
     grant: str | None = None  # for a server, which takes the word only of one who was allowed to try
+    result_types: str | None = None
+    cause: Cause = "REFUSED"
 
     def decide(self, transaction: Transaction) -> bool:
         record = transaction.get(EFFECTS, address(self.job, self.key))
@@ -183,12 +212,31 @@ class Finish(Operation[bool]):
         others = record.doubtful and tuple(attempt for attempt in record.doubtful if attempt != self.attempt)
         if self.outcome == "NOT_APPLIED":
             changes["doubtful"] = others
+            if holds_lease and self.cause == "PAUSED":
+                changes["budget_spent"] = record.budget_spent - 1
+            elif holds_lease and self.cause == "REFUSED" and not others:
+                changes["key_is_spent"] = True
         elif self.outcome == "COMMITTED" and self.digest == record.digest:
-            changes |= {"succeeded": True, "result": self.result}
+            changes |= {"succeeded": True, "result": self.result, "result_types": self.result_types}
         else:  # a success with a payload that has since been corrected is for a person to look at
             changes |= {"doubtful": (*others, self.attempt), "doubt_since": transaction.now}
         save(transaction, replace(record, **changes))
         return holds_lease
+
+
+class Withdraw(Operation[bool]):
+    """Ends an attempt whose caller never heard that it had started, and so ran nothing. False if there is none."""
+
+    job: str
+    key: str
+    token: str
+
+    def decide(self, transaction: Transaction) -> bool:
+        record = transaction.get(EFFECTS, address(self.job, self.key))
+        if record is None or record.running is None or record.running.token != self.token:
+            return False
+        finish = Finish(self.job, self.key, self.token, record.attempts, record.digest, "NOT_APPLIED", cause="PAUSED")
+        return finish.decide(transaction)
 
 
 class Reconcile(Operation[Effect | None]):
@@ -203,6 +251,7 @@ class Reconcile(Operation[Effect | None]):
     answer: Literal["FOUND", "ABSENT", "FAILED"]
     result: str | None = None
     grant: str | None = None
+    result_types: str | None = None
 
     def decide(self, transaction: Transaction) -> Effect | None:
         record = transaction.get(EFFECTS, address(self.job, self.key))
@@ -210,7 +259,8 @@ class Reconcile(Operation[Effect | None]):
             return None
         status: str = self.answer
         if self.answer == "FOUND" and record.state != "committed" and record.digest == self.digest:
-            record = save(transaction, replace(record, succeeded=True, result=self.result))
+            found = replace(record, succeeded=True, result=self.result, result_types=self.result_types)
+            record = save(transaction, found)
         elif (
             self.answer == "ABSENT"
             and (record.state, record.attempts) == ("in_doubt", self.attempts)
@@ -223,7 +273,7 @@ class Reconcile(Operation[Effect | None]):
 
 
 class Resolve(Operation[Effect]):
-    """A person's word on an effect in doubt. "Not applied" also gives it a new budget."""
+    """A person's word on an effect in doubt. "Not applied" also gives it a new budget and a new service key."""
 
     job: str
     key: str
@@ -240,19 +290,40 @@ class Resolve(Operation[Effect]):
         record = lapse_if_abandoned(transaction, record)
         if record.state == "committed" and self.committed:
             return record
-        if record.state in ("committed", "running"):
-            raise ValueError(f"{self.key} is {record.state}, and so cannot be resolved")
+        if record.running is not None:
+            raise ValueError(
+                f"{self.key} is running, and so cannot be resolved: it could still act. If it hangs, stop "
+                f"{describe_owner(record.running.owner)} first"
+            )
+        if record.state == "committed":
+            raise ValueError(f"{self.key} is committed, and so cannot be resolved")
         if self.attempts not in (None, record.attempts):
             raise ValueError(f"{self.key} has been attempted again since; look at it once more")
         status = "COMMITTED" if self.committed else "NOT_APPLIED"
         log(transaction, "resolve", status, self.job, self.key, subject=self.subject, note=self.note)
         if self.committed:
             return save(transaction, replace(record, succeeded=True, result=self.result))
-        return save(transaction, replace(record, doubtful=(), budget_spent=0))
+        return save(transaction, replace(record, doubtful=(), budget_spent=0, key_is_spent=True))
+
+
+def is_another_function(record: Effect, action: str, origin: str | None) -> bool:
+    """A script's function has no module, and is taken for any function of its name."""
+    if record.id is not None:
+        return True
+    if (UNNAMED_ACTION, None) in ((record.action, record.origin), (action, origin)):
+        return False
+    if record.action != action:
+        return True
+    origins = record.origin or ANY_FUNCTION, origin or ANY_FUNCTION
+    if ANY_FUNCTION in origins or origins[0] == origins[1]:
+        return False
+    (first_module, _, first_name), (module, _, name) = (each.partition(":") for each in origins)
+    return first_name != name or bool(first_module and module)
 
 
 def is_abandoned(record: Effect, now: float) -> bool:
-    return record.running is not None and (record.running.lease_until <= now or is_dead(record.running.owner))
+    attempt = record.running
+    return attempt is not None and (attempt.lease_until <= now or is_dead(attempt.owner, attempt.token))
 
 
 def lapse_if_abandoned(transaction: Transaction, record: Effect) -> Effect:
@@ -286,5 +357,6 @@ _FORGOTTEN_ON_COMMIT: dict[str, Any] = {
     "budget_since": 0,
     "budget_spent": 0,
     "key_expires": None,
+    "key_is_spent": False,
     "succeeded": False,
 }

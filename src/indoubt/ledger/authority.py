@@ -122,8 +122,8 @@ class RevokeGrant(Operation[None]):
         grant = transaction.get(GRANTS, self.id)
         if grant is None:
             raise LookupError(f"no grant has the id {self.id!r}")
+        transaction.put(GRANTS, self.id, replace(grant, revoked=True))  # again, if its commit was not confirmed
         if not grant.revoked:
-            transaction.put(GRANTS, self.id, replace(grant, revoked=True))
             log(transaction, "revoke", "REVOKED", grant.job, grant=self.id, note=self.note)
 
 
@@ -133,6 +133,6 @@ class RevokeJob(Operation[None]):
 
     def decide(self, transaction: Transaction) -> None:
         job = transaction.get(JOBS, self.job) or Job(job=self.job)
+        transaction.put(JOBS, self.job, replace(job, revoked=True))
         if not job.revoked:
-            transaction.put(JOBS, self.job, replace(job, revoked=True))
             log(transaction, "revoke", "REVOKED", self.job, note=self.note)

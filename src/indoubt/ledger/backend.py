@@ -1,5 +1,6 @@
 """Where operations are decided: in a database that this process opens, or by a server."""
 
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from indoubt.history.ledger import Effect, Entry, Grant, State
+from indoubt.ledger import version1
 from indoubt.ledger.attempts import is_abandoned
 from indoubt.ledger.operation import Operation, Reply
 from indoubt.ledger.pruning import plan_pruning
-from indoubt.ledger.tables import EFFECTS, GRANTS, LOG, address
+from indoubt.ledger.queue import NEVER, Delivery, as_delivery
+from indoubt.ledger.tables import EFFECTS, GRANTS, LOG, address, queue_spaces
 from indoubt.store.base import Store
 from indoubt.store.connect import open_store
 from indoubt.store.transactions import Transactor
@@ -20,8 +23,14 @@ from indoubt.store.transactions import Transactor
 if TYPE_CHECKING:
     from asyncio import Future
 
+    from indoubt.store.async_transactions import AsyncTransactor
+
 
 class Backend(ABC):
+    name: str  # the same in every process, and without a password
+    timeout: float
+    is_new = False
+
     @property
     @abstractmethod
     def store(self) -> Store: ...
@@ -39,7 +48,7 @@ class Backend(ABC):
 
     @abstractmethod
     def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
-        """For a running event loop. A task that is cancelled while it awaits this hears so only once it is done."""
+        """For a running event loop. A task that is cancelled while it awaits this first gives it a moment to finish."""
 
     @abstractmethod
     def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
@@ -55,6 +64,9 @@ class Backend(ABC):
     def grants(self) -> Iterable[Grant]: ...
 
     @abstractmethod
+    def dead_letters(self) -> Iterable[Delivery]: ...
+
+    @abstractmethod
     def prune(self, older_than: float) -> int: ...
 
     @abstractmethod
@@ -63,12 +75,19 @@ class Backend(ABC):
 
 class LocalBackend(Backend):
     def __init__(self, store: Store) -> None:
+        self.name, self.timeout, self.is_new = store.name, store.timeout, store.is_new
         self._store = store
         self._transactor = Transactor(store)
 
     @property
     def store(self) -> Store:
         return self._store
+
+    @functools.cached_property
+    def _async_transactor(self) -> "AsyncTransactor":
+        from indoubt.store.async_transactions import AsyncTransactor  # only async callers load asyncio
+
+        return AsyncTransactor(self._transactor)
 
     def now(self) -> float:
         return self._store.now()
@@ -77,7 +96,7 @@ class LocalBackend(Backend):
         return self._transactor.run(operation.decide, hopeful=operation.hopeful)
 
     def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
-        return self._transactor.submit(operation.decide, hopeful=operation.hopeful)
+        return self._async_transactor.submit(operation.decide, hopeful=operation.hopeful)
 
     def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
         if state in ("running", "in_doubt"):
@@ -85,28 +104,34 @@ class LocalBackend(Backend):
             rows: Iterable[tuple[str, str]] = sorted(row for row in unsettled if row[0] > after)
         else:
             rows = self._store.scan(EFFECTS.name, "" if job is None else address(job, ""), after)
-        records = (self._as_of_now(body) for _, body in rows)
+        records = map(self._as_of_now, EFFECTS.load(self._store, rows))
         return (record for record in records if state in (None, record.state) and job in (None, record.job))
 
     def find(self, job: str, key: str) -> Effect | None:
-        row = self._store.read(EFFECTS.name, address(job, key))
-        return self._as_of_now(row[1]) if row else None
+        _, record = EFFECTS.read(self._store, address(job, key))
+        return None if record is None else self._as_of_now(record)
 
     def log(self, job: str | None, key: str | None, after: int = 0) -> Iterator[tuple[int, Entry]]:
         subject = None if job is None or key is None else address(job, key)
         return ((position, LOG.decode(body)) for position, body in self._store.log(subject, after))
 
     def grants(self) -> Iterable[Grant]:
-        return (GRANTS.decode(body) for _, body in self._store.scan(GRANTS.name))
+        return GRANTS.scan(self._store)
+
+    def dead_letters(self) -> Iterable[Delivery]:
+        for queue in queue_spaces(self._store):
+            yield from map(as_delivery, queue.load(self._store, self._store.due(queue.name, NEVER, 2**62, NEVER)))
 
     def prune(self, older_than: float) -> int:
-        return sum(self.perform(batch) for batch in plan_pruning(self._store, self.now() - older_than))
+        pruned = sum(self.perform(batch) for batch in plan_pruning(self._store, self.now() - older_than))
+        self._store.give_space_back()
+        return pruned
 
     def close(self) -> None:
         self._store.close()
 
-    def _as_of_now(self, body: str) -> Effect:
-        record = EFFECTS.decode(body)
+    def _as_of_now(self, record: Effect) -> Effect:
+        record = version1.as_shown(record)
         if record.running is not None and is_abandoned(record, self.now()):
             since = max(record.doubt_since, min(self.now(), record.running.lease_until))
             return replace(record, state="committed" if record.succeeded else "in_doubt", doubt_since=since)
@@ -128,4 +153,8 @@ def open_backend(
         from indoubt.ledger.remote import RemoteBackend
 
         return RemoteBackend(os.fspath(location), token, timeout)
-    return LocalBackend(open_store(location, timeout=timeout, create=create))
+    return open_local(location, timeout=timeout, create=create)
+
+
+def open_local(location: str | os.PathLike[str], *, timeout: float = 10.0, create: bool = True) -> LocalBackend:
+    return LocalBackend(open_store(location, version1.upgrade, timeout=timeout, create=create))

@@ -2,19 +2,22 @@
 
 import functools
 import inspect
-import re
-import string
 import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
-from indoubt.common.inputs import suggest
-from indoubt.ledger import values
+import msgspec
 
-Arguments = dict[str, Any]
+from indoubt.common.inputs import suggest
+from indoubt.ledger import results, values
+from indoubt.ledger.annotations import Declared
+from indoubt.ledger.payloads import canonical, encode_payload, hidden
+from indoubt.ledger.templates import Arguments, FormatTemplate, FunctionTemplate
+
 Template = str | Callable[..., str]
+
+_RECEIVERS = ("self", "cls")
 
 
 class Binding:
@@ -26,29 +29,47 @@ class Binding:
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self._names = list(parameters)
+        self._name_set = set(parameters)
         self._keywords = next((p.name for p in parameters.values() if p.kind is p.VAR_KEYWORD), None)
         self._is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
+        self._fixed = function.args if isinstance(function, functools.partial) else ()
+        self._method, self._bound_to = _unbind(function)
+        self._receiver = self._names[0] if self._names and self._names[0] in _RECEIVERS else None
         self._ignored = self._known("ignore", ignore)
-        self._excluded = self._known("exclude", exclude) | ({"self", "cls"} & set(self._names[:1]))
-        self._left_out = self._ignored | self._excluded
+        excluded = self._known("exclude", exclude)
+        self._left_out = self._ignored | excluded | {self._receiver}
+        has_receiver = self._receiver is not None or self._bound_to is not None
+        self._compares_receiver = has_receiver and (self._ignored | excluded).isdisjoint(_RECEIVERS)
+        self._excluded_attributes = frozenset(name.partition(".")[2] for name in self._ignored | excluded)
+        self.result = Declared(self._method)
+
+    @property
+    def origin(self) -> str:
+        """Where it is defined. A script has no name that lasts, and neither has the function around a local one."""
+        module = getattr(self._method, "__module__", None) or ""
+        name = getattr(self._method, "__qualname__", self.name).rpartition("<locals>.")[2]
+        return f"{'' if module in ('__main__', '__mp_main__') else module}:{name}"
 
     def bind(self, args: tuple[Any, ...], options: Arguments) -> Arguments:
         """Every argument by name, defaults too, so that how it was passed makes no difference."""
         if self._is_plain and len(args) + len(options) == len(self._names):
-            arguments = dict(zip(self._names, args, strict=False)) | options
-            if arguments.keys() == self._signature.parameters.keys():
+            arguments = dict(zip(self._names, args, strict=False))
+            if not options:
+                return arguments
+            arguments |= options
+            if arguments.keys() == self._name_set:
                 return arguments
         bound = self._signature.bind(*args, **options)
         bound.apply_defaults()
         extra: Arguments = bound.arguments.pop(self._keywords) if self._keywords else {}
         return bound.arguments | extra
 
-    def namer(self, what: str, template: Template) -> Callable[[Arguments], str]:
+    def namer(self, what: str, template: Template) -> FormatTemplate | FunctionTemplate:
         if callable(template):
-            return self.adapt(template)
-        fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
-        self._known(what, [re.split(r"[.\[]", field)[0] for field in fields])
-        return template.format_map
+            return FunctionTemplate(what, self.adapt(template))
+        namer = FormatTemplate(what, template)
+        self._known(what, namer.names)
+        return namer
 
     def adapt(self, helper: Callable[..., Any]) -> Callable[[Arguments], Any]:
         """A helper gets the arguments that it names, or else all of them, as the effect itself would."""
@@ -63,41 +84,51 @@ class Binding:
     def call(self, arguments: Arguments) -> Any:
         return self._call(self._function, arguments)
 
+    def compared(self, arguments: Arguments) -> Arguments:
+        if self._left_out.isdisjoint(arguments):
+            return arguments
+        return {name: arguments[name] for name in arguments if name not in self._left_out}
+
     def encode_payload(self, arguments: Arguments) -> str:
-        payload = {name: arguments[name] for name in arguments if name not in self._left_out}
+        compared = self.compared(arguments)
         try:
-            return values.encode(payload)
-        except TypeError as error:
-            culprit = next((name for name in payload if _try_encoding(payload[name]) is None), "the payload")
+            if not (self._compares_receiver or self._fixed):
+                return encode_payload(compared)
+            return values.encode_plain(canonical(compared) | self._unseen_inputs(arguments))
+        except (TypeError, RecursionError) as error:
+            culprit = next((name for name in compared if _digest_if_data(compared[name]) is None), "the payload")
             raise TypeError(
                 f"{self.name}: {culprit} cannot be recorded ({error}). "
                 f"If it is no part of the effect, such as a client, pass exclude=[{culprit!r}]"
             ) from None
 
     def encode_ignored(self, arguments: Arguments) -> str | None:
-        texts = {name: _try_encoding(arguments[name]) for name in self._ignored if name in arguments}
-        return values.encode({name: text for name, text in texts.items() if text is not None}) if texts else None
+        stored = {name: results.store(arguments[name]) for name in sorted(self._ignored) if name in arguments}
+        return values.encode_plain(stored) if stored else None
 
     def with_first(self, arguments: Arguments, ignored: str | None) -> Arguments:
-        """The arguments as the first attempt had them."""
+        """The arguments as the first attempt had them, but for any that could not be stored."""
         first = dict(arguments)
-        for name, text in values.decode(ignored or "{}").items():
-            if name in self._ignored and (name not in arguments or _try_encoding(arguments[name]) != text):
-                first[name] = values.decode(text, self.type_of(name, type(arguments.get(name))))
+        for name, stored in msgspec.json.decode(ignored or "{}").items():
+            declared = Declared(self._method, name, type(arguments.get(name)))
+            with suppress(results.AlteredError):
+                if name in self._ignored and isinstance(stored, str):  # by version 1
+                    first[name] = declared.decode(stored)
+                elif name in self._ignored:
+                    first[name] = results.rebuild(stored[0], stored[1], declared.find_class)
         return first
 
-    @functools.cached_property
-    def result_type(self) -> Any:
-        return self.type_of("return", Any)
+    def _unseen_inputs(self, arguments: Arguments) -> dict[str, Any]:
+        """What the function gets besides its arguments: its object's data, and what `partial` has fixed."""
+        from indoubt.ledger.receivers import receiver_data
 
-    def type_of(self, name: str, default: Any) -> Any:
-        """One annotation at a time, since another may name something that exists only for type checkers."""
-        inner = inspect.unwrap(self._function)
-        annotation = getattr(inner, "__annotations__", {}).get(name, default)
-        with suppress(NameError, TypeError, AttributeError):
-            holder = SimpleNamespace(__annotations__={name: annotation})
-            return typing.get_type_hints(holder, getattr(inner, "__globals__", {}))[name]
-        return default
+        inputs: dict[str, Any] = {}
+        if self._compares_receiver:
+            receiver = self._bound_to if self._receiver is None else arguments[self._receiver]
+            inputs["self"] = receiver_data(self._method, receiver, self._excluded_attributes)
+        if self._fixed:
+            inputs["$partial"] = list(map(_digest_if_data, self._fixed))
+        return inputs
 
     def _call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         named = {name: arguments[name] for name in self._names if name != self._keywords}
@@ -111,13 +142,25 @@ class Binding:
     def _known(self, what: str, names: Iterable[str]) -> frozenset[str]:
         names = [names] if isinstance(names, str) else list(names)
         for name in names:
-            if name not in self._names and not (self._keywords and name.isidentifier()):
+            is_receivers = name.partition(".")[0] in _RECEIVERS and what in ("ignore", "exclude")
+            if name not in self._names and not is_receivers and not (self._keywords and name.isidentifier()):
                 raise ValueError(f"{what}: {self.name} has no argument {name!r}; {suggest(name, self._names)}")
         return frozenset(names)
 
 
-def _try_encoding(value: object) -> str | None:
+def _unbind(function: Any) -> tuple[Callable[..., Any], Any]:
+    """The plain function behind a partial, a bound method or a callable object, and the object if there is one."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    if inspect.ismethod(function):
+        return function.__func__, function.__self__
+    if not hasattr(function, "__name__"):
+        return type(function).__call__, function
+    return function, None
+
+
+def _digest_if_data(value: object) -> dict[str, str] | None:
     try:
-        return values.encode(value)
+        return hidden(value)
     except TypeError:
         return None

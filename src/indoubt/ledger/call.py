@@ -9,14 +9,28 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from indoubt.history.ledger import Effect
-from indoubt.ledger import values
-from indoubt.ledger.attempts import Finish, Outcome, Reconcile, Renew, Ruling, Start
+from indoubt.history.ledger import Attempt, Effect
+from indoubt.ledger import owners, results, values
+from indoubt.ledger.annotations import Declared
+from indoubt.ledger.attempts import (
+    ANY_FUNCTION,
+    Cause,
+    Finish,
+    Outcome,
+    Reconcile,
+    Renew,
+    Ruling,
+    Start,
+    Withdraw,
+    is_another_function,
+)
 from indoubt.ledger.authority import denied
 from indoubt.ledger.context import Current, running
+from indoubt.ledger.control_flow import is_control_flow, is_pause
 from indoubt.ledger.errors import Conflict, Exhausted, InDoubt, LedgerError, NotApplied, ResultUnavailable
 from indoubt.ledger.leases import Heartbeat
 from indoubt.ledger.operation import Operation
@@ -26,7 +40,9 @@ from indoubt.store.base import StoreError
 MAX_PAUSE_SECONDS = 60.0
 
 _FIRST_PAUSE_SECONDS = 0.2
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.004, 0.25
 _RECORDING_PAUSES = (0.1, 0.5, 2.0)
+_RAISED_BY = "indoubt_raised_by"  # on an exception, so that it goes with it to another thread or process
 # Our own, since a program may seed the shared one. os.urandom would hand the GIL to another thread on every call.
 _chance = random.Random()
 if hasattr(os, "register_at_fork"):
@@ -56,97 +72,168 @@ class Call(Struct):
     start: Start
     policy: Policy
     heartbeat: Heartbeat
+    timeout: float
     work: Work
     reconcile: Work | None = None
-    result_type: Any = Any
+    result_type: Declared = Declared()
     not_applied: tuple[type[BaseException], ...] = ()
+    is_same_as: Callable[[Effect], bool] | None = None  # for a record with no origin, whose payload is plain JSON
     _retries_used: int = 0
     _last_error: Exception | None = None
+    _waiting: tuple[float, Attempt | None] | None = None  # since when, and for what
 
     def steps(self) -> Steps:
         if running.get() is not None:
             self._refuse_recursion()
-        start, poll_seconds = self.start, 0.002
-        while True:
-            start.token = f"{_chance.getrandbits(64):x}"
-            asked = time.monotonic()
-            try:
-                ruling: Ruling = yield start
-            except StoreError as failure:
-                if self._last_error is None:  # StoreError says that nothing ran
-                    raise
-                raise InDoubt(f"{start.key} is in doubt: {failure}", key=start.key, job=start.caller.job) from failure
-            record = ruling.record
-            if record is None or ruling.status in ("CONFLICT", "EXHAUSTED", "NOT_APPLIED"):
-                raise self._refusal(ruling)
-            if ruling.status == "REPLAY":
-                return self._stored_result(record)
-            if ruling.status == "WAIT":
-                yield (poll_seconds := min(poll_seconds * 2, 0.25))
-                continue
-            is_done, result = yield from (
-                self._attempt(record, asked) if ruling.status == "STARTED" else self._settle_doubt(ruling, record)
-            )
-            if is_done:
-                return result
-
-    def _attempt(self, record: Effect, asked: float) -> Steps:
-        limits, token = self.start.limits, self.start.token
-        renewal = Renew(record.job, record.key, token, limits.lease)
-        self.heartbeat.keep(renewal, limits.deadline and record.budget_since + limits.deadline)
-        current = self._current(record)
+        start = self.start
         try:
+            while True:
+                # With the time, because the clones of a machine draw the same random numbers.
+                start.token = f"{_chance.getrandbits(64):016x}{time.time_ns():016x}"
+                owners.note_attempt(start.token)
+                asked = time.monotonic(), time.time()
+                try:
+                    ruling: Ruling = yield start
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    self._give_up_starting(error)
+                    raise
+                is_done, result = yield from (
+                    self._attempt(ruling, asked) if ruling.status == "STARTED" else self._follow(ruling)
+                )
+                if is_done:
+                    return result
+        except Exception as error:
+            vars(error).setdefault(_RAISED_BY, (start.caller.job, start.key))
+            raise
+
+    def _give_up_starting(self, error: BaseException) -> None:
+        start = self.start
+        self.heartbeat.record_later(Withdraw(start.caller.job, start.key, start.token))
+        if isinstance(error, StoreError) and self._last_error is not None:  # StoreError says that nothing ran
+            raise InDoubt(f"{start.key} is in doubt: {error}", key=start.key, job=start.caller.job) from error
+
+    def _follow(self, ruling: Ruling) -> Steps:
+        """Any ruling but a start."""
+        record = ruling.record
+        if record is not None and ruling.status == "CONFLICT" and self._recognises(record):
+            self.start.same_as = record.digest
+            return False, None
+        if record is None or ruling.status in ("CONFLICT", "EXHAUSTED", "NOT_APPLIED"):
+            raise self._refusal(ruling)
+        if ruling.status == "REPLAY":
+            return True, self._stored_result(record)
+        if ruling.status == "WAIT":
+            yield self._pause_for(record)
+            return False, None
+        return (yield from self._settle_doubt(ruling, record))
+
+    def _recognises(self, record: Effect) -> bool:
+        is_untried = record.origin is None and record.digest != self.start.same_as
+        return is_untried and self.is_same_as is not None and self.is_same_as(record)
+
+    def _pause_for(self, record: Effect) -> float:
+        """A worker that may be dead is waited for until its lease ends, and one that lives only for the timeout."""
+        since, first = self._waiting = self._waiting or (time.monotonic(), record.running)
+        waited, owner = time.monotonic() - since, record.running.owner if record.running else ""
+        if waited >= self.timeout and (record.running != first or owner == self.start.owner):
+            message = f"{record.key} is still running in {owners.describe_owner(owner)}, after {waited:.0f} s"
+            error = InDoubt(f"{message}. Ask again later", key=record.key, job=record.job)
+            error.retry_after = self.timeout
+            raise error
+        return min(max(waited, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
+
+    def _attempt(self, ruling: Ruling, asked: tuple[float, float]) -> Steps:
+        limits, token = self.start.limits, self.start.token
+        record: Effect = ruling.record  # type: ignore[assignment]
+        if record.running is not None and record.running.token != token:  # a server stores one of its own
+            owners.note_attempt(record.running.token)
+        renewal = Renew(record.job, record.key, token, limits.lease)
+        try:
+            self.heartbeat.keep(renewal, limits.deadline and record.budget_since + limits.deadline)
             try:
-                # A worker that was paused since it asked may have been replaced.
-                if time.monotonic() - asked > limits.lease / 2 and not (yield renewal):
-                    raise NeverDispatchedError("the lease ran out before the attempt began")
-                result = yield Invoke(self.work, record.ignored, current)
+                # A worker that was paused since it asked may have been replaced. Only one clock counts a suspend.
+                if max(time.monotonic() - asked[0], time.time() - asked[1]) > limits.lease / 2:
+                    yield from self._confirm_lease(renewal)
+                result = yield Invoke(self.work, record.ignored, self._current(record))
             except GeneratorExit:
                 raise
             except BaseException as error:
-                yield from self._fail(record, error, current)
+                yield from self._fail(record, error)
                 return False, None
+            finish = self._finish(record, "COMMITTED")
+            finish.result, finish.result_types = results.store(result)
             try:
-                yield from self._finish(record, "COMMITTED", _storable(result))
+                yield from self._record(finish)
             except StoreError as error:
                 message = f"{record.key} ran, but its receipt could not be recorded: {error}"
-                raise InDoubt(message, key=record.key, job=record.job) from error
+                doubt = InDoubt(message, key=record.key, job=record.job)
+                doubt.result = result
+                raise doubt from error
             return True, result
         finally:
             self.heartbeat.drop(token)
 
-    def _fail(self, record: Effect, error: BaseException, current: Current) -> Steps:
-        # Another effect's NotApplied says nothing of what this one did before calling it.
-        is_certain = isinstance(error, NeverDispatchedError) or (
-            isinstance(error, (NotApplied, *self.not_applied)) and error not in current.inner_errors
-        )
-        try:
-            held_lease = yield from self._finish(record, "NOT_APPLIED" if is_certain else "IN_DOUBT", None, error)
-        except StoreError as failure:
-            if not isinstance(error, Exception):
-                raise error from failure
-            raise InDoubt(f"{record.key} is in doubt: {failure}", key=record.key, job=record.job) from error
-        if not isinstance(error, Exception):
-            raise error
-        self._last_error = error
+    def _confirm_lease(self, renewal: Renew) -> Steps:
+        if not (yield renewal):
+            raise NeverDispatchedError("the lease ran out before the attempt began")
+
+    def _fail(self, record: Effect, error: BaseException) -> Steps:
+        # Another effect's error says nothing of what this one did before calling it.
+        is_own = vars(error).get(_RAISED_BY) in (None, (record.job, self.start.key))
         pause = getattr(error, "retry_after", None)
         pause = pause if isinstance(pause, int | float) else None
-        wants_retry = pause is not None if is_certain else self.policy.replay_safe
+        cause = self._why_not_applied(error, pause) if is_own else None
+        finish = self._finish(record, "IN_DOUBT" if cause is None else "NOT_APPLIED")
+        finish.error, finish.cause = type(error).__name__, cause or "REFUSED"
+        # A function raises Conflict when its service has seen the key with another payload.
+        goes_on = not isinstance(error, Exception) or is_control_flow(error) or (is_own and isinstance(error, Conflict))
+        try:
+            held_lease = yield from self._record(finish)
+        except StoreError as failure:
+            if goes_on:
+                raise error from failure
+            raise InDoubt(f"{record.key} is in doubt: {failure}", key=record.key, job=record.job) from error
+        if goes_on or not isinstance(error, Exception):
+            raise error
+        self._last_error = error
+        wants_retry = self.policy.replay_safe if cause is None else pause is not None
         has_budget = record.budget_spent < self.start.limits.max_attempts
         self.start.may_attempt = held_lease and wants_retry and has_budget and (yield from self._back_off(pause))
 
-    def _finish(
-        self, record: Effect, outcome: Outcome, result: str | None, error: BaseException | None = None
-    ) -> Steps:
-        name = None if error is None else type(error).__name__
-        token, grant = self.start.token, self.start.caller.grant
-        finish = Finish(record.job, record.key, token, record.attempts, record.digest, outcome, result, name, grant)
-        for pause in _RECORDING_PAUSES:
-            try:
-                return (yield finish)
-            except StoreError:
+    def _why_not_applied(self, error: BaseException, retry_after: float | None) -> Cause | None:
+        if is_pause(error):
+            return "PAUSED"
+        if isinstance(error, NeverDispatchedError):
+            return "POSTPONED"
+        if isinstance(error, (NotApplied, *self.not_applied)):
+            return "REFUSED" if retry_after is None else "POSTPONED"
+        return None
+
+    def _finish(self, record: Effect, outcome: Outcome) -> Finish:
+        start = self.start
+        return Finish(
+            record.job, record.key, start.token, record.attempts, record.digest, outcome, grant=start.caller.grant
+        )
+
+    def _record(self, finish: Finish) -> Steps:
+        """What is known is never thrown away: if this call cannot record it, the background goes on trying."""
+        deadline = time.monotonic() + self.timeout
+        try:
+            for pause in _RECORDING_PAUSES:
+                try:
+                    return (yield finish)
+                except StoreError:
+                    if time.monotonic() + pause > deadline:
+                        raise
                 yield pause
-        return (yield finish)
+            return (yield finish)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.heartbeat.record_later(finish)
+            raise
 
     def _back_off(self, at_least: float | None = None) -> Steps:
         """Pause before another try. False, at once, if there is to be none."""
@@ -168,11 +255,14 @@ class Call(Struct):
             is_found = _is_receipt(found)
         except Exception as error:
             yield replace(report, answer="FAILED")
+            if is_control_flow(error):
+                raise
             if not isinstance(error, NeverDispatchedError) and (yield from self._back_off()):
                 return False, None
             raise self._doubt(ruling, f"Looking it up failed with {type(error).__name__}. ") from error
         if is_found:
-            yield replace(report, answer="FOUND", result=_storable(found))
+            result, types = results.store(found)
+            yield replace(report, answer="FOUND", result=result, result_types=types)
             return True, found
         latest: Effect = yield report
         if latest.state == "not_applied":
@@ -188,7 +278,7 @@ class Call(Struct):
         return False, None
 
     def _current(self, record: Effect) -> Current:
-        return Current(record.job, record.key, record.attempts, running.get())
+        return Current(record.job, record.key, record.attempts, running.get(), record.key_number)
 
     def _refuse_recursion(self) -> None:
         outer = running.get()
@@ -198,10 +288,19 @@ class Call(Struct):
             outer = outer.outer
 
     def _stored_result(self, record: Effect) -> Any:
-        if record.result is None:
+        try:
+            if record.result_types == results.PLAIN and record.result is not None:
+                return msgspec.json.decode(record.result)
+            if record.result_types is not None:
+                return results.rebuild(record.result, record.result_types, self.result_type.find_class)
+            if record.result is not None:
+                return self.result_type.decode(record.result)
             why = "has been pruned" if record.payload is None else "could not be stored"
-            raise ResultUnavailable(f"{record.key} was committed, and its result {why}", key=record.key, job=record.job)
-        return values.decode(record.result, self.result_type)
+        except results.AlteredError as altered:
+            why = f"could not be stored exactly: {altered}"
+        error = ResultUnavailable(f"{record.key} was committed, and its result {why}", key=record.key, job=record.job)
+        error.stored = msgspec.json.decode(record.result or "null")
+        raise error
 
     def _doubt(self, ruling: Ruling, detail: str, retry_after: float | None = None) -> InDoubt:
         key, job = self.start.key, self.start.caller.job
@@ -221,11 +320,7 @@ class Call(Struct):
         if ruling.reason is not None:
             return denied(ruling.reason, key, job, key)
         if record is not None and ruling.status == "CONFLICT":
-            fields = values.differing_fields(record.payload, self.start.payload) if record.payload else []
-            error = Conflict(
-                f"{key} is already {record.state.replace('_', ' ')} with another {', '.join(fields) or 'payload'}"
-            )
-            error.fields = fields
+            error = _conflict(self.start, record)
         elif self._last_error is not None and isinstance(
             self._last_error, (NotApplied, NeverAwaitedError, *self.not_applied)
         ):
@@ -246,8 +341,20 @@ def _is_receipt(found: object) -> bool:
     return True
 
 
-def _storable(result: object) -> str | None:
-    try:
-        return values.encode(result)
-    except TypeError:  # the effect happened all the same
-        return None
+def _conflict(start: Start, record: Effect) -> Conflict:
+    used = f"{start.key} is already {record.state.replace('_', ' ')}"
+    if is_another_function(record, start.action, start.origin):
+        other = record.action if record.origin in (None, ANY_FUNCTION) else record.origin.strip(":").replace(":", ".")
+        error = Conflict(
+            f"{used} by {other}, which is not this function. Give each function keys of its own. If it is the same "
+            f"one, renamed or moved, pass action={record.action!r}"
+        )
+        error.fields = ["function"]
+        return error
+    fields = values.differing_fields(record.payload, start.payload) if record.payload else []
+    message = f"{used} with another {', '.join(fields) or 'payload'}"
+    if attributes := sorted({".".join(field.split(".")[:2]) for field in fields if field.partition(".")[0] == "self"}):
+        message += f". If that is no part of the effect, pass exclude={attributes}"
+    error = Conflict(message)
+    error.fields = fields
+    return error

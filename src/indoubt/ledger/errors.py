@@ -1,6 +1,7 @@
 """How a call can end without a result. Each has a default for every attribute, so that it can be pickled."""
 
 from collections.abc import Sequence
+from typing import Any
 
 
 class LedgerError(Exception):
@@ -29,10 +30,11 @@ class InDoubt(LedgerError):
     """The effect may or may not have happened. `retry_after` is set if a later call could settle it."""
 
     retry_after: float | None = None
+    result: Any = None  # what the function returned, if it was only the receipt that could not be written
 
 
 class Conflict(LedgerError):
-    """The key was used with another payload."""
+    """The key was used with another payload, or by another function."""
 
     fields: Sequence[str] = ()
 
@@ -42,4 +44,6 @@ class Denied(LedgerError):
 
 
 class ResultUnavailable(LedgerError):
-    """The effect was committed, and its result was pruned or could not be stored."""
+    """The effect was committed, and its result was pruned, or would not come back as it was."""
+
+    stored: Any = None  # what is left of it, as plain JSON

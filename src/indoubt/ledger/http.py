@@ -2,23 +2,25 @@
 
 import inspect
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from typing import Any, Unpack
 
 import msgspec
 
-from indoubt.ledger import values
+from indoubt.history.ledger import Effect
+from indoubt.ledger import values, version1
+from indoubt.ledger.attempts import ANY_FUNCTION
 from indoubt.ledger.call import Steps
 from indoubt.ledger.context import current
 from indoubt.ledger.errors import NotApplied
+from indoubt.ledger.http_answers import Judge, read_failure, read_success
 from indoubt.ledger.ledger import Ledger
 from indoubt.ledger.logical_request import LogicalRequest
+from indoubt.ledger.payloads import encode_payload, hidden
 from indoubt.ledger.policy import Policy, PolicyOptions
 from indoubt.ledger.shells import drive, drive_async
+from indoubt.ledger.tables import check_write_action
 
 # By name, so that neither package need be imported. No byte of the request has left when these are raised.
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "PoolTimeout"}
@@ -26,21 +28,11 @@ _NEVER_SENDABLE = {"UnsupportedProtocol"}
 _HEADER = re.compile(rb"[\w!#$%&'*+.^`|~-]+:(\S([^\r\n\0]*\S)?)?")
 
 
-class Refused(NotApplied):
-    """The service answered that it did nothing."""
-
-    response: Any = None
-
-
-class AmbiguousAnswerError(Exception):
-    """The service answered, and the write may or may not have been applied."""
-
-    response: Any = None
-    retry_after: float | None = None
-
-
 class HttpWriter:
-    """`key_header` says that the service honours that header, and so makes writes replay-safe."""
+    """`key_header` says that the service honours that header, and so makes writes replay-safe.
+
+    `applied` takes a 2xx response, and returns True, False, or None if it is unclear.
+    """
 
     def __init__(
         self,
@@ -50,6 +42,7 @@ class HttpWriter:
         key_header: str | None = None,
         quote_key: bool = False,
         not_applied: Iterable[int] = (),
+        applied: Judge | None = None,
         **options: Unpack[PolicyOptions],
     ) -> None:
         if options.setdefault("replay_safe", key_header is not None) and key_header is None:
@@ -61,6 +54,7 @@ class HttpWriter:
         self._key_header = key_header
         self._quote = '"' if quote_key else ""
         self._refusals = {429, *not_applied}
+        self._judge = applied
         self._policy = Policy(**options)
         self._is_async = inspect.iscoroutinefunction(client.send)
 
@@ -78,40 +72,55 @@ class HttpWriter:
         params: dict[str, Any] | None = None,
         headers: dict[str, str] | None = None,
         ignore: Iterable[str] = (),
+        exclude: Iterable[str] = (),
         reconcile: Callable[[], Any] | None = None,
         job: str | None = None,
         action: str | None = None,
         resource: str | None = None,
     ) -> Any:
-        """The reply's body, parsed if it is JSON. With an async client, await it. Headers are never stored."""
+        """The reply's body, parsed if it is JSON. With an async client, await it.
+
+        Headers and the fields in `exclude` are never stored, and the URL only as its host and a digest.
+        """
         if json is not None and data is not None:
             raise ValueError("give json or data, not both")
         form, body = ("json", msgspec.json.decode(values.encode(json))) if data is None else ("data", data)
-        ignored = {name: body[name] for name in ignore if isinstance(body, dict) and name in body}
-        compared = {name: body[name] for name in body if name not in ignored} if ignored else body
+        for part in (data, params):
+            _check_form_values(part)
+        ignored, excluded = _pick(body, ignore), _pick(body, exclude)
+        compared = {name: body[name] for name in body if name not in ignored | excluded} if ignored | excluded else body
         # A bad header or URL must show now, and not once an attempt is on record.
-        self._check_sendable(self._client.build_request(method, url, params=params, headers=headers, data=data))
+        target = self._client.build_request(method, url, params=params, headers=headers, data=data)
+        self._check_sendable(target)
         logical = LogicalRequest()
 
         def send(first: str | None) -> Any:
-            sent = compared | values.decode(first) if first else compared
+            sent = body | msgspec.json.decode(first) if first and first != stored_ignored else body
             request = self._client.build_request(method, url, params=params, headers=headers, **{form: sent})
             if self._key_header:
                 request.headers[self._key_header] = f"{self._quote}{current().key}{self._quote}"
-            exchange = _Exchange(logical, self._refusals, request, has_key=bool(self._key_header))
+            exchange = _Exchange(logical, self._refusals, self._judge, request, has_key=bool(self._key_header))
             return (exchange.run_async if self._is_async else exchange.run)(self._client)
 
+        def is_same_as(record: Effect) -> bool:
+            whole = compared | excluded if excluded else compared
+            return version1.has_payload(record, {"method": target.method, "url": url, "params": params, "body": whole})
+
+        stored_ignored = values.encode(ignored) if ignored else None
+        place = {"host": target.url.netloc.decode(), "url": hidden(target.url.raw_path.partition(b"?")[0])}
+        query = sorted(target.url.params.multi_items(), key=lambda pair: pair[0])
         steps: Steps = self._ledger.call_steps(
             self._policy,
             send,
             None if reconcile is None else lambda _: reconcile(),
             key=key,
             job=job,
-            action=action or f"{method.upper()} {url.partition('?')[0]}",
+            action=check_write_action(action or f"{target.method} {target.url.host}"),
+            origin=ANY_FUNCTION,
             resource=resource,
-            payload=values.encode({"method": method.upper(), "url": url, "params": params, "body": compared}),
-            ignored=values.encode(ignored) if ignored else None,
-            result_type=Any,
+            payload=encode_payload({"method": target.method, **place, "params": hidden(query), "body": compared}),
+            ignored=stored_ignored,
+            is_same_as=is_same_as,
         )
         return (drive_async if self._is_async else drive)(self._ledger.backend, steps)
 
@@ -123,11 +132,27 @@ class HttpWriter:
                 raise ValueError(f"the header {name.decode(errors='replace')} has a line break or space at an end")
 
 
+def _pick(body: Any, names: Iterable[str]) -> dict[str, Any]:
+    names = [names] if isinstance(names, str) else names
+    return {name: body[name] for name in names if isinstance(body, dict) and name in body}
+
+
+def _check_form_values(fields: Any) -> None:
+    """httpx sends `str()` of whatever it does not know: asterisks for a secret, and a set in any order."""
+    if isinstance(fields, dict):
+        values.encode(fields)
+        if name := next((name for name, value in fields.items() if isinstance(value, set | frozenset)), None):
+            raise TypeError(f"{name} is a set, which httpx would send as one text; pass a sorted list")
+
+
 class _Exchange:
-    def __init__(self, logical: LogicalRequest, refusals: set[int], request: Any, *, has_key: bool) -> None:
+    def __init__(
+        self, logical: LogicalRequest, refusals: set[int], judge: Judge | None, request: Any, *, has_key: bool
+    ) -> None:
         self._request, self._has_left = request, False
         self._logical = logical
         self._refusals = refusals
+        self._judge = judge
         self._has_key = has_key
         attempts = logical.attempts
         logical.retry()
@@ -175,33 +200,5 @@ class _Exchange:
         self._logical.response(self._generation, status, response)
         result = self._logical.result
         if result is not None and result[0] == "success":
-            return _body(response)
-        # Under a key, 409 means that an earlier attempt is still in flight.
-        is_unclear = status in (408, 499) or (status == 409 and self._has_key) or not 400 <= status < 500
-        error: Refused | AmbiguousAnswerError
-        if status in self._refusals or not is_unclear:
-            error = Refused(f"the service refused the write with {status}")
-            error.retry_after = _retry_after(response) if result is None else None
-        else:
-            error = AmbiguousAnswerError(f"the service answered {status}")
-            error.retry_after = _retry_after(response)
-        error.response = response
-        raise error
-
-
-def _body(response: Any) -> Any:
-    try:
-        return response.json()
-    except ValueError:
-        return response.text
-
-
-def _retry_after(response: Any) -> float:
-    text = response.headers.get("Retry-After", "").strip()
-    try:
-        if text.isdecimal():
-            return float(text)
-        moment = parsedate_to_datetime(text)
-        return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time())
-    except ValueError:
-        return 0.0
+            return read_success(response, self._judge)
+        raise read_failure(response, self._refusals, has_key=self._has_key, may_retry=result is None)

@@ -2,31 +2,45 @@
 
 import functools
 import inspect
+import logging
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing
 from datetime import datetime
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from indoubt.common.durations import Duration
 from indoubt.history.ledger import Effect, Entry, Grant, Request, State
-from indoubt.ledger import values
-from indoubt.ledger.attempts import Resolve, Start
+from indoubt.ledger import values, version1
+from indoubt.ledger.annotations import Declared
+from indoubt.ledger.attempts import ANY_FUNCTION, Resolve, Start, is_another_function
 from indoubt.ledger.authority import MAX_DELEGATIONS, FindGrant, Issue, RevokeGrant, RevokeJob, denied
-from indoubt.ledger.backend import open_backend
+from indoubt.ledger.backend import open_backend, open_local
 from indoubt.ledger.binding import Binding, Template
 from indoubt.ledger.call import Call, Steps, Work
-from indoubt.ledger.context import scoped_callers
 from indoubt.ledger.leases import Heartbeat
 from indoubt.ledger.operation import DEFAULT_JOB, Caller
 from indoubt.ledger.owners import own_name
 from indoubt.ledger.policy import Policy, PolicyOptions, to_seconds
-from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup
+from indoubt.ledger.queue import (
+    DEFAULT_MAX_DELIVERIES,
+    Acknowledge,
+    Begin,
+    Claim,
+    Commit,
+    Decision,
+    Delivery,
+    Lookup,
+    Redeliver,
+)
+from indoubt.ledger.scopes import Scope, Scopes
 from indoubt.ledger.shells import drive, drive_async
 from indoubt.ledger.tables import DEFAULT_QUEUE, check_name, check_write_action
+from indoubt.store.backup import copy_store
+from indoubt.store.base import StoreError
 
 _LONGEST_GRANT_SECONDS = 1e9  # more than this is surely a Unix time
+_UNDECLARED = Declared()
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -46,13 +60,14 @@ class Ledger:
     ) -> None:
         """`location` is a SQLite file, a postgresql:// URL, or a server's URL, which needs `token` or $INDOUBT_TOKEN.
 
-        `timeout` bounds the wait for a lock or a connection.
+        `timeout` bounds each wait: for a lock, a connection, a commit, or another caller's attempt.
         """
         own_job = check_name("job", job or DEFAULT_JOB)
-        self._has_own_job = job is not None
-        self._scoped_threads: list[int] = []
         self.backend = open_backend(location, token=token, timeout=to_seconds("timeout", timeout), create=create)
-        self._default_caller = Caller(own_job, subject or self.backend.subject, grant)
+        if self.backend.is_new:  # with a relative path, a worker in another folder would begin again from nothing
+            logging.getLogger("indoubt.ledger").warning("indoubt: made a new, empty ledger: %s", self.backend.name)
+        default = Caller(own_job, subject or self.backend.subject, grant)
+        self._scopes = Scopes(self.backend.name, default, has_own_job=job is not None)
         self._heartbeat = Heartbeat(self.backend)
 
     def __enter__(self) -> Self:
@@ -64,38 +79,23 @@ class Ledger:
     def close(self) -> None:
         self.backend.close()
 
-    @contextmanager
     def scope(
         self, job: str | None = None, *, subject: str | None = None, grant: Grant | str | None = None
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Calls inside the block are for this job, by this subject, under this grant."""
-        token = scoped_callers.set({**(scoped_callers.get() or {}), self: self.caller(job, subject, grant)})
-        self._scoped_threads.append(thread := threading.get_ident())
-        try:
-            yield
-        finally:
-            self._scoped_threads.remove(thread)
-            scoped_callers.reset(token)
-
-    def _refuse_lost_scope(self, job: str | None) -> None:
-        """A new thread inherits no scope. Under the default job, its call would repeat effects and skip grants."""
-        if job is not None or self._has_own_job or self in (scoped_callers.get() or {}):
-            return
-        if any(thread != threading.get_ident() for thread in list(self._scoped_threads)):
-            raise RuntimeError(
-                "this thread is outside ledger.scope(), and another is inside one. Enter the scope here too, or run "
-                'the call with contextvars.copy_context().run; if the default job is meant, use scope("default")'
-            )
+        return Scope(self._scopes, *_spell_out(job, subject, grant))
 
     def caller(self, job: str | None = None, subject: str | None = None, grant: Grant | str | None = None) -> Caller:
         """Who is calling: what is given here, else the scope's, else the ledger's own."""
-        outer = (scoped_callers.get() or {}).get(self, self._default_caller)
-        if job is None and subject is None and grant is None:
-            return outer
-        if isinstance(grant, Grant):
-            job, subject, grant = job or grant.job, subject or grant.subject, grant.id
-        job = outer.job if job is None else check_name("job", job)
-        return Caller(job, subject or outer.subject, grant or outer.grant)
+        job, subject, grant = _spell_out(job, subject, grant)
+        outer, _ = self._scopes.find()
+        return Caller(job or outer.job, subject or outer.subject, grant or outer.grant)
+
+    def _sure_caller(self, job: str | None, subject: str | None, grant: Grant | str | None) -> Caller:
+        """`caller`, but refused where the scope may be lost or stale."""
+        job, subject, grant = _spell_out(job, subject, grant)
+        outer = self._scopes.caller(job)
+        return Caller(outer.job, subject or outer.subject, grant or outer.grant)
 
     def effect(
         self,
@@ -126,10 +126,12 @@ class Ledger:
             resource_of = None if resource is None else binding.namer("resource", resource)
             look_up = None if reconcile is None else binding.adapt(reconcile)
             name = check_write_action(action or binding.name)
+            origin = binding.origin if action is None else ANY_FUNCTION
             keeps_ignored = policy.replay_safe or reconcile is not None
 
             def steps(args: tuple[Any, ...], keywords: dict[str, Any]) -> Steps:
                 arguments = binding.bind(args, keywords)
+                payload = binding.encode_payload(arguments)
                 ignored = binding.encode_ignored(arguments) if keeps_ignored else None
 
                 def work(first: str | None) -> Any:
@@ -137,17 +139,26 @@ class Ledger:
                         return function(*args, **keywords)
                     return binding.call(binding.with_first(arguments, first))
 
+                def is_same_as(record: Effect) -> bool:
+                    if is_another_function(record, name, origin):
+                        return False
+                    return version1.has_payload(record, binding.compared(arguments), has_sets='"$set"' in payload)
+
+                key, old_key = key_of.both_forms(arguments)
                 return self.call_steps(
                     policy,
                     work,
                     None if look_up is None else lambda first: look_up(binding.with_first(arguments, first)),
-                    key=key_of(arguments),
-                    job=job_of and job_of(arguments),
+                    key=key,
+                    job=None if job_of is None else job_of(arguments),
                     action=name,
-                    resource=resource_of and resource_of(arguments),
-                    payload=binding.encode_payload(arguments),
+                    origin=origin,
+                    resource=None if resource_of is None else resource_of(arguments),
+                    payload=payload,
                     ignored=ignored,
-                    result_type=binding.result_type,
+                    is_same_as=is_same_as,
+                    old_key=old_key,
+                    result_type=binding.result,
                     not_applied=certain,
                 )
 
@@ -171,21 +182,24 @@ class Ledger:
         key: str,
         job: str | None,
         action: str,
+        origin: str,
         resource: str | None,
         payload: str,
         ignored: str | None,
-        result_type: Any,
+        is_same_as: Callable[[Effect], bool],
+        old_key: str | None = None,
+        result_type: Declared = _UNDECLARED,
         not_applied: tuple[type[Exception], ...] = (),
     ) -> Steps:
         """One call, for a shell to drive. The decorator and the HTTP writer are both built on it."""
         check_name("key", key)
-        if self._scoped_threads:
-            self._refuse_lost_scope(job)
-        digest = values.digest(payload)
-        start = Start(
-            self.caller(job), key, action, resource or key, payload, digest, ignored, policy.limits, own_name()
-        )
-        return Call(start, policy, self._heartbeat, work, reconcile, result_type, not_applied).steps()
+        caller, digest = self._scopes.caller(None if job is None else check_name("job", job)), values.digest(payload)
+        start = Start(caller, key, action, resource or key, payload, digest, ignored, policy.limits, own_name())
+        start.origin, start.old_key = origin, old_key
+        timeout = self.backend.timeout
+        return Call(
+            start, policy, self._heartbeat, timeout, work, reconcile, result_type, not_applied, is_same_as
+        ).steps()
 
     def grant(
         self,
@@ -243,8 +257,7 @@ class Ledger:
         grant: Grant | str | None = None,
     ) -> Decision:
         """PENDING, with a request that any process may commit; or DENIED."""
-        self._refuse_lost_scope(grant.job if isinstance(grant, Grant) else job)
-        caller, text = self.caller(job, subject, grant), values.encode(payload)
+        caller, text = self._sure_caller(job, subject, grant), values.encode(payload)
         request = Request(
             id=_new_id("request"),
             job=caller.job,
@@ -275,25 +288,57 @@ class Ledger:
         grant: Grant | str | None = None,
     ) -> Decision:
         """FOUND, ABSENT or DENIED; IN_DOUBT for an outside call that is not settled."""
-        return self.backend.perform(Lookup(self.caller(job, subject, grant), check_name("key", key), queue))
+        return self.backend.perform(Lookup(self._sure_caller(job, subject, grant), check_name("key", key), queue))
 
-    def claim(self, queue: str = DEFAULT_QUEUE, *, lease: Duration = "30s") -> Delivery | None:
-        """The oldest waiting message. Unless it is acknowledged within the lease, it is delivered again."""
-        return self.backend.perform(Claim(check_name("queue", queue), to_seconds("lease", lease)))
+    def claim(
+        self, queue: str = DEFAULT_QUEUE, *, lease: Duration = "30s", max_deliveries: int = DEFAULT_MAX_DELIVERIES
+    ) -> Delivery | None:
+        """The oldest waiting message. Unless it is acknowledged within the lease, it is delivered again.
+
+        After `max_deliveries`, it becomes a dead letter.
+        """
+        if max_deliveries < 1:
+            raise ValueError("max_deliveries must be at least 1")
+        return self.backend.perform(Claim(check_name("queue", queue), to_seconds("lease", lease), max_deliveries))
+
+    def dead_letters(self, queue: str | None = None) -> Iterator[Delivery]:
+        """The last delivery of each. Acknowledge it to drop the message, or redeliver it."""
+        return (letter for letter in self.backend.dead_letters() if queue in (None, letter.queue))
+
+    def redeliver(self, letter: Delivery) -> None:
+        self.backend.perform(Redeliver(letter.queue, letter.id))
 
     def acknowledge(self, delivery: Delivery) -> bool:
         return self.backend.perform(Acknowledge(delivery.queue, delivery.id, delivery.number))
 
     def resolve(
-        self, key: str, *, committed: bool, result: object = None, job: str | None = None, note: str | None = None
+        self,
+        key: str,
+        *,
+        committed: bool,
+        result: object = None,
+        job: str | None = None,
+        subject: str | None = None,
+        note: str | None = None,
     ) -> Effect:
         """Say what became of an effect in doubt, having looked at the service."""
-        caller = self.caller(job)
+        caller = self.caller(job, subject)
         text = values.encode(result) if committed else None
         return self.backend.perform(Resolve(caller.job, key, committed, text, caller.subject, note))
 
     def prune(self, older_than: Duration) -> int:
         return self.backend.prune(to_seconds("older_than", older_than))
+
+    def backup(self, location: str | os.PathLike[str]) -> str:
+        """Copy the ledger as it is now, to a new SQLite file or a PostgreSQL database. Returns the copy's name."""
+        source = self.backend.store
+        if os.path.lexists(os.path.expanduser(location)):
+            raise StoreError(f"{os.fspath(location)} exists, and a backup overwrites nothing")
+        with closing(open_local(location)) as target:
+            if not target.is_new:
+                raise StoreError(f"{target.name} holds a ledger, and a backup overwrites nothing")
+            copy_store(source, target.store)
+        return target.name
 
     def effects(self, *, job: str | None = None, state: State | None = None) -> Iterator[Effect]:
         """Of every job, unless one is named. One whose worker is gone is shown as in doubt."""
@@ -313,6 +358,14 @@ class Ledger:
         if seconds > _LONGEST_GRANT_SECONDS:
             raise ValueError("expires: a number is seconds from now; for a moment in time, pass a datetime")
         return self.backend.now() + seconds
+
+
+def _spell_out(
+    job: str | None, subject: str | None, grant: Grant | str | None
+) -> tuple[str | None, str | None, str | None]:
+    if isinstance(grant, Grant):
+        job, subject, grant = job or grant.job, subject or grant.subject, grant.id
+    return None if job is None else check_name("job", job), subject, grant
 
 
 def _new_id(kind: str) -> str:

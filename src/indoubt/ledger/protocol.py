@@ -6,9 +6,10 @@ from msgspec import Meta, Raw, Struct, field
 
 from indoubt.common.times import LATEST_TIME
 from indoubt.history.ledger import Effect, Entry, Reason, State
-from indoubt.ledger.attempts import Outcome, Status
+from indoubt.ledger.attempts import UNNAMED_ACTION, Cause, Outcome, Status
 from indoubt.ledger.authority import MAX_DELEGATIONS
 from indoubt.ledger.operation import DEFAULT_JOB
+from indoubt.ledger.queue import DEFAULT_MAX_DELIVERIES
 from indoubt.ledger.tables import DEFAULT_QUEUE, check_name
 
 PAGE_SIZE = 500
@@ -17,9 +18,11 @@ Seconds = Annotated[float, Meta(gt=0, lt=LATEST_TIME)]
 Time = Annotated[float, Meta(ge=0, lt=LATEST_TIME)]
 Count = Annotated[int, Meta(ge=1, lt=2**62)]
 Note = Annotated[str, Meta(max_length=2000)]
+_FOR_PYTHON = "Only the Python client sends this."
+ForPython = Annotated[str | None, Meta(description=_FOR_PYTHON)]
 
 _NAMES = {"job", "key", "subject", "issuer", "grant", "parent", "action", "resource", "queue", "id", "token", "request"}
-_NAMES |= {"after_job", "after_key"}
+_NAMES |= {"after_job", "after_key", "old_key", "origin", "same_as"}
 
 
 class Problem(Struct):
@@ -54,7 +57,7 @@ class StartCall(AboutKey, kw_only=True):
 
     token: Annotated[str, Meta(description="Random, and new for each attempt. Reuse it only to resend this request.")]
     payload: Raw
-    action: str = "effect"
+    action: str = UNNAMED_ACTION
     resource: str | None = None
     ignored: Annotated[str | None, Meta(description="Kept for later attempts, and never compared.")] = None
     lease: Seconds = 30.0
@@ -62,7 +65,10 @@ class StartCall(AboutKey, kw_only=True):
     deadline: Seconds | None = None
     key_lifetime: Annotated[Seconds | None, Meta(description="Only if the service honours service_key.")] = None
     may_attempt: bool = True
-    owner: Annotated[str, Meta(pattern=r"^([\w.-]{0,60}/[1-9]\d{0,8})?$")] = ""
+    owner: Annotated[str, Meta(pattern=r"^([\w.-]{0,60}/[1-9]\d{0,8})?$", description=_FOR_PYTHON)] = ""
+    origin: ForPython = None
+    old_key: ForPython = None
+    same_as: ForPython = None
 
 
 class Started(Struct):
@@ -88,7 +94,15 @@ class FinishCall(AboutKey, kw_only=True):
     outcome: Outcome
     digest: Annotated[str | None, Meta(description="The record's. Needed only once the lease is lost.")] = None
     result: Raw = field(default_factory=Raw)
+    result_types: ForPython = None
     error: Note | None = None
+    cause: Annotated[Cause, Meta(description="Of NOT_APPLIED. After REFUSED, service_key changes.")] = "REFUSED"
+
+
+class WithdrawCall(AboutKey, kw_only=True):
+    """Say that nothing ran under a start whose reply never came. False if that start has not been recorded."""
+
+    token: str
 
 
 class ReconcileCall(AboutKey, kw_only=True):
@@ -100,6 +114,7 @@ class ReconcileCall(AboutKey, kw_only=True):
     answer: Literal["FOUND", "ABSENT", "FAILED"]
     settle: Time | None = None
     result: Raw = field(default_factory=Raw)
+    result_types: ForPython = None
 
 
 class ResolveCall(AboutKey, kw_only=True):
@@ -135,10 +150,18 @@ class LookupCall(AboutKey, kw_only=True):
 
 
 class ClaimCall(Given, kw_only=True):
-    """Take a queue's oldest message, for the length of a lease."""
+    """Take a queue's oldest message, for the length of a lease. One that has had its deliveries is set aside."""
 
     queue: str = DEFAULT_QUEUE
     lease: Seconds = 30.0
+    max_deliveries: Count = DEFAULT_MAX_DELIVERIES
+
+
+class RedeliverCall(Given, kw_only=True):
+    """Give a dead letter its deliveries anew."""
+
+    id: str
+    queue: str = DEFAULT_QUEUE
 
 
 class AcknowledgeCall(Given, kw_only=True):

@@ -21,7 +21,7 @@ class Prune(Operation[int]):
         pruned = 0
         for place in self.effects:
             if (record := transaction.get(EFFECTS, place)) and record.payload is not None:
-                transaction.put(EFFECTS, place, replace(record, payload=None, result=None))
+                transaction.put(EFFECTS, place, replace(record, payload=None, result=None, result_types=None))
                 log(transaction, "prune", "PRUNED", record.job, record.key)
                 pruned += 1
         for request_id in self.requests:

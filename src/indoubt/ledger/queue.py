@@ -2,15 +2,19 @@
 
 from typing import Any, ClassVar, Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from indoubt.history.ledger import READ_ACTION, Effect, Message, Reason, Request
+from indoubt.history.ledger import OTHER_FUNCTION, READ_ACTION, Effect, Message, Reason, Request
 from indoubt.ledger import values
 from indoubt.ledger.authority import find_denial
 from indoubt.ledger.operation import Caller, Operation, log
 from indoubt.ledger.tables import EFFECTS, REQUESTS, address, queue_space
 from indoubt.store.transactions import Transaction
+
+DEFAULT_MAX_DELIVERIES = 10
+NEVER = 1e18  # when a dead letter is due: it stays in the index, where it can be listed and is never claimed
 
 
 class CommitReceipt(Struct, frozen=True):
@@ -72,7 +76,12 @@ class Commit(Operation[Decision]):
             return Decision("DENIED", reason, request.id)
         record = self.find_earlier(transaction, request)
         if record is not None and record.id == self.effect_id:
+            transaction.put(REQUESTS, request.id, request)  # a confirmed commit vouches for the one that was not
             return Decision("COMMITTED", request=request.id, receipt=_receipt(record))
+        if record is not None and (record.action, record.resource) != (request.action, request.resource):
+            _log(transaction, "commit", "CONFLICT", acting, reason=OTHER_FUNCTION)
+            fields = ["action" if record.action != request.action else "queue"]
+            return Decision("CONFLICT", request=request.id, fields=fields)
         if record is not None and (record.state, record.digest) == ("committed", request.digest):
             _log(transaction, "commit", "REPLAY", acting, id=record.id)
             return Decision("REPLAY", request=request.id, receipt=_receipt(record))
@@ -126,20 +135,41 @@ class Lookup(Operation[Decision]):
 class Claim(Operation[Delivery | None]):
     queue: str
     lease: float
+    max_deliveries: int = DEFAULT_MAX_DELIVERIES
 
     def decide(self, transaction: Transaction) -> Delivery | None:
         space, now = queue_space(self.queue), transaction.now
-        while rows := transaction.store.due(space.name, now, 1):
-            message = transaction.get(space, rows[0][0])
-            if message is not None and message.available is not None and message.available <= now:
-                message = replace(message, deliveries=message.deliveries + 1, available=now + self.lease)
-                transaction.put(space, message.id, message, message.available)
-                log(
-                    transaction, "claim", "CLAIMED", message.job, message.key, id=message.id, attempt=message.deliveries
-                )
-                payload = values.decode(message.payload or "null")
-                return Delivery(message.id, self.queue, message.job, message.key, payload, message.deliveries)
+        spent: set[str] = set()
+        while ids := [key for key, _ in transaction.store.due(space.name, now, 2 * len(spent) + 1) if key not in spent]:
+            for message in (transaction.get(space, each) for each in ids):
+                if message is None or message.available is None or message.available > now:
+                    continue
+                if message.deliveries - message.deliveries_forgiven < self.max_deliveries:
+                    return self._deliver(transaction, message)
+                spent.add(message.id)
+                transaction.put(space, message.id, replace(message, dead=True, available=NEVER), NEVER)
+                log(transaction, "claim", "DEAD", message.job, message.key, id=message.id, attempt=message.deliveries)
         return None
+
+    def _deliver(self, transaction: Transaction, message: Message) -> Delivery:
+        message = replace(message, deliveries=message.deliveries + 1, available=transaction.now + self.lease)
+        transaction.put(queue_space(self.queue), message.id, message, message.available)
+        log(transaction, "claim", "CLAIMED", message.job, message.key, id=message.id, attempt=message.deliveries)
+        return as_delivery(message)
+
+
+class Redeliver(Operation[None]):
+    """Gives a dead letter its deliveries anew."""
+
+    queue: str
+    id: str
+
+    def decide(self, transaction: Transaction) -> None:
+        message = _find_message(transaction, self.queue, self.id)
+        if message.dead:
+            message = replace(message, dead=False, available=transaction.now, deliveries_forgiven=message.deliveries)
+            transaction.put(queue_space(self.queue), self.id, message, message.available)
+            log(transaction, "redeliver", "WAITING", message.job, message.key, id=self.id)
 
 
 class Acknowledge(Operation[bool]):
@@ -150,19 +180,29 @@ class Acknowledge(Operation[bool]):
     number: int
 
     def decide(self, transaction: Transaction) -> bool:
-        message = transaction.get(queue_space(self.queue), self.id)
-        if message is None:
-            raise LookupError(f"queue {self.queue!r} has no message {self.id!r}")
+        message = _find_message(transaction, self.queue, self.id)
         is_latest = message.deliveries == self.number
         if is_latest:
-            transaction.put(queue_space(self.queue), self.id, replace(message, available=None, payload=None))
+            done = replace(message, available=None, payload=None, dead=False)
+            transaction.put(queue_space(self.queue), self.id, done)
         status = "ACKNOWLEDGED" if is_latest else "STALE"
         log(transaction, "acknowledge", status, message.job, message.key, id=self.id, attempt=self.number)
         return is_latest
 
 
+def as_delivery(message: Message) -> Delivery:
+    payload = msgspec.json.decode(message.payload or "null")
+    return Delivery(message.id, message.queue, message.job, message.key, payload, message.deliveries)
+
+
+def _find_message(transaction: Transaction, queue: str, message_id: str) -> Message:
+    if (message := transaction.get(queue_space(queue), message_id)) is None:
+        raise LookupError(f"queue {queue!r} has no message {message_id!r}")
+    return message
+
+
 def _receipt(record: Effect) -> CommitReceipt:
-    payload, result = (values.decode(text or "null") for text in (record.payload, record.result))
+    payload, result = (msgspec.json.decode(text or "null") for text in (record.payload, record.result))
     return CommitReceipt(record.id, record.job, record.key, record.digest, payload, result)
 
 

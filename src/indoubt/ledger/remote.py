@@ -1,9 +1,8 @@
 """The backend that leaves every decision to `indoubt serve`."""
 
-import os
+import functools
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Raw, Struct
@@ -19,7 +18,7 @@ from indoubt.store.base import Store, StoreError
 if TYPE_CHECKING:
     from asyncio import Future
 
-MAX_ASYNC_REQUESTS = 32
+    from indoubt.store.futures import Threads
 
 _CLOCK_CHECK_SECONDS = 60.0
 # For each operation: its path, its request, the fields that have another name there, and its reply.
@@ -27,6 +26,7 @@ _CALLS: dict[type, tuple[str, type[Struct], dict[str, str], Any]] = {
     attempts.Start: ("effects/start", protocol.StartCall, {}, attempts.Ruling),
     attempts.Renew: ("effects/renew", protocol.RenewCall, {}, bool),
     attempts.Finish: ("effects/finish", protocol.FinishCall, {}, bool),
+    attempts.Withdraw: ("effects/withdraw", protocol.WithdrawCall, {}, bool),
     attempts.Reconcile: ("effects/reconcile", protocol.ReconcileCall, {}, Effect | None),
     attempts.Resolve: ("effects/resolve", protocol.ResolveCall, {}, Effect),
     queue.Begin: ("queue/begin", protocol.BeginCall, {"queue": "resource"}, queue.Decision),
@@ -34,6 +34,7 @@ _CALLS: dict[type, tuple[str, type[Struct], dict[str, str], Any]] = {
     queue.Lookup: ("queue/lookup", protocol.LookupCall, {"queue": "resource"}, queue.Decision),
     queue.Claim: ("queue/claim", protocol.ClaimCall, {}, queue.Delivery | None),
     queue.Acknowledge: ("queue/acknowledge", protocol.AcknowledgeCall, {}, bool),
+    queue.Redeliver: ("queue/redeliver", protocol.RedeliverCall, {}, None),
     authority.Issue: ("grants/issue", protocol.GrantCall, {}, Reason | None),
     authority.FindGrant: ("grants/find", protocol.FindGrantCall, {}, Grant | None),
     authority.RevokeGrant: ("grants/revoke", protocol.RevokeCall, {"grant": "id"}, None),
@@ -44,7 +45,7 @@ _CALLS: dict[type, tuple[str, type[Struct], dict[str, str], Any]] = {
 class RemoteBackend(Backend):
     def __init__(self, url: str, token: str | None, timeout: float) -> None:
         self.client = Client(url, token, timeout)
-        self._threads: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork has none of its parent's
+        self.name, self.timeout = self.client.name, timeout
         self._identify()
 
     @property
@@ -76,13 +77,17 @@ class RemoteBackend(Backend):
         }
         return cast(Reply, self.client.post(path, body, reply))
 
-    def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
-        from indoubt.store.futures import Unstoppable
+    @functools.cached_property
+    def _threads(self) -> "Threads":
+        from indoubt.store.futures import Threads
 
-        if os.getpid() not in self._threads:
-            self._threads = {os.getpid(): ThreadPoolExecutor(MAX_ASYNC_REQUESTS, "indoubt-client")}
-        future: Unstoppable[Reply] = Unstoppable()
-        future.complete_in_thread(self.perform, operation, threads=self._threads[os.getpid()])
+        return Threads()
+
+    def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
+        from indoubt.store.futures import Writing
+
+        future: Writing[Reply] = Writing()
+        self._threads.complete(future, functools.partial(self.perform, operation))
         return future
 
     def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
@@ -102,6 +107,9 @@ class RemoteBackend(Backend):
 
     def grants(self) -> Iterable[Grant]:
         return cast(list[Grant], self.client.get("grants", list[Grant]))
+
+    def dead_letters(self) -> Iterable[queue.Delivery]:
+        return cast(list[queue.Delivery], self.client.get("queue/dead", list[queue.Delivery]))
 
     def prune(self, older_than: float) -> int:
         return int(self.client.post("effects/prune", {"older_than": older_than}, int, is_slow=True))

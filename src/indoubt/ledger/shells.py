@@ -67,17 +67,23 @@ async def drive_async(backend: Backend, steps: Steps) -> Any:
         try:
             resume = steps.send
             if isinstance(step, Operation):
-                # A record is always written to its end, or a cancelled call would leave a key running.
+                # A cancelled call still gives each record a moment, so that it seldom leaves one to the background.
                 writing = backend.submit(step)
+                if cancellation is not None:
+                    writing.cancel()
                 try:
-                    await writing
+                    answer = await writing
                 except asyncio.CancelledError as error:
-                    cancellation = error
-                answer = writing.result()
+                    cancellation = cancellation or error
+                    answer = writing.result()
             elif cancellation is not None:
                 raise NeverDispatchedError if isinstance(step, Invoke) else cancellation
             else:
-                answer = await (_invoke_async(step) if isinstance(step, Invoke) else asyncio.sleep(step))
+                try:
+                    answer = await (_invoke_async(step) if isinstance(step, Invoke) else asyncio.sleep(step))
+                except asyncio.CancelledError as error:
+                    cancellation = error
+                    raise
         except GeneratorExit:
             steps.close()
             raise
@@ -99,7 +105,5 @@ async def _invoke_async(step: Invoke) -> Any:
 
 
 def _note_refusal(error: Exception) -> None:
-    if (outer := running.get()) is not None:
-        outer.inner_errors += (error,)
     if (noted := refusals.get()) is not None:
         noted.append(error)

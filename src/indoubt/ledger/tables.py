@@ -5,13 +5,13 @@ import re
 
 from indoubt.history.ledger import READ_ACTION, Effect, Entry, Grant, Job, Message, Request, Snapshot
 from indoubt.store.base import Reader
-from indoubt.store.transactions import Space
+from indoubt.store.documents import Space
 
 MAX_NAME_BYTES = 1000
 DEFAULT_QUEUE = "default"
 
-EFFECTS = Space("effect", Effect)
-REQUESTS = Space("request", Request)
+EFFECTS = Space("effect", Effect, texts=("payload", "ignored", "result", "result_types"))
+REQUESTS = Space("request", Request, texts=("payload",))
 GRANTS = Space("grant", Grant, read_often=True)
 JOBS = Space("job", Job, read_often=True)
 LOG = Space("log entry", Entry)
@@ -22,7 +22,11 @@ _CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 @functools.lru_cache(maxsize=1024)
 def queue_space(queue: str) -> Space[Message]:
-    return Space(_QUEUE_PREFIX + queue, Message)
+    return Space(_QUEUE_PREFIX + queue, Message, texts=("payload",))
+
+
+def queue_spaces(reader: Reader) -> list[Space[Message]]:
+    return [queue_space(space.removeprefix(_QUEUE_PREFIX)) for space in reader.spaces(_QUEUE_PREFIX)]
 
 
 def address(job: str, key: str) -> str:
@@ -32,6 +36,8 @@ def address(job: str, key: str) -> str:
 def check_name(what: str, name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"the {what} must be a string, not {type(name).__name__}")
+    if name.isascii() and name.isprintable() and 0 < len(name) <= MAX_NAME_BYTES:
+        return name
     if not name or _CONTROL.search(name) or len(name.encode()) > MAX_NAME_BYTES:
         raise ValueError(f"the {what} must be 1 to {MAX_NAME_BYTES} bytes with no control character: {name[:60]!r}")
     return name
@@ -44,12 +50,11 @@ def check_write_action(action: str) -> str:
 
 
 def read_snapshot(reader: Reader) -> Snapshot:
-    queues = (queue_space(space.removeprefix(_QUEUE_PREFIX)) for space in reader.spaces(_QUEUE_PREFIX))
     return Snapshot(
         log=((seq, LOG.decode(body)) for seq, body in reader.log()),
-        effects=(EFFECTS.decode(body) for _, body in reader.scan(EFFECTS.name)),
-        requests=(REQUESTS.decode(body) for _, body in reader.scan(REQUESTS.name)),
-        messages=(queue.decode(body) for queue in queues for _, body in reader.scan(queue.name)),
-        grants=(GRANTS.decode(body) for _, body in reader.scan(GRANTS.name)),
-        jobs=(JOBS.decode(body) for _, body in reader.scan(JOBS.name)),
+        effects=EFFECTS.scan(reader),
+        requests=REQUESTS.scan(reader),
+        messages=(message for queue in queue_spaces(reader) for message in queue.scan(reader)),
+        grants=GRANTS.scan(reader),
+        jobs=JOBS.scan(reader),
     )

@@ -18,7 +18,8 @@ from indoubt.ledger import values
 from indoubt.ledger.errors import LedgerError
 from indoubt.ledger.ledger import Ledger
 from indoubt.ledger.operation import Operation
-from indoubt.store.transactions import Space, Transaction
+from indoubt.store.documents import Space
+from indoubt.store.transactions import Transaction
 from indoubt.watch.audit import Audit
 from indoubt.watch.rules import HEALTHY
 
@@ -121,12 +122,17 @@ class Target:
             key_lifetime=_FOR_EVER,
             max_attempts=_FOR_EVER,
             retries=0,
+            exclude=["self"],
         )(self._notify)
 
     def note(self, audit: Audit, as_of: float) -> None:
         unwell = {f"job {job.job}": (str(job.state), job.detail) for job in audit.jobs if job.state not in HEALTHY}
         for doubt in audit.effects_in_doubt:
+            if doubt.is_running and doubt.job == ALERTS_JOB:  # a slow alert must not cause another
+                continue
             unwell[f"effect {doubt.key} of {doubt.job}"] = "IN_DOUBT", f"since {format_time(doubt.since)}"
+        for letter in audit.dead_letters:
+            unwell[f"message {letter.key} of {letter.job}"] = "DEAD_LETTER", f"in the queue {letter.queue}"
         self._backend.perform(_NoteChanges(self.id, as_of, unwell))
 
     def deliver(self) -> None:

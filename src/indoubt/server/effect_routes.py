@@ -1,30 +1,33 @@
 """The ledger's writes. Subjects, digests and ids are made here, whatever the request says."""
 
 import os
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from indoubt.history.ledger import Effect, Grant, Reason, Request
 from indoubt.ledger import protocol, values
-from indoubt.ledger.attempts import Finish, Limits, Reconcile, Renew, Resolve, Start
+from indoubt.ledger.attempts import Finish, Limits, Reconcile, Renew, Resolve, Start, Withdraw
 from indoubt.ledger.authority import FindGrant, Issue, RevokeGrant, RevokeJob, covers, find_denial
-from indoubt.ledger.context import Current
+from indoubt.ledger.context import service_key
 from indoubt.ledger.operation import Caller
-from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup
+from indoubt.ledger.queue import Acknowledge, Begin, Claim, Commit, Decision, Delivery, Lookup, Redeliver
 from indoubt.ledger.tables import EFFECTS, GRANTS, REQUESTS, address, check_name, check_write_action
 from indoubt.server.refusals import RefusedError, need_job, need_subject, out_of_scope
 from indoubt.server.routes import ADMINS, WORKERS, RequestContext, Routes
 from indoubt.server.service import Guard
 from indoubt.store.transactions import Transaction
 
-_LARGE = 2 * values.MAX_VALUE_BYTES + 2**20  # a payload and its ignored arguments
+_LARGE = 3 * values.MAX_VALUE_BYTES + 2**20  # a payload and its ignored arguments, or a result and its types
 
 routes = Routes()
 
 
 @routes.add("POST /v1/effects/start", WORKERS, most_bytes=_LARGE)
 async def start(context: RequestContext, given: protocol.StartCall) -> protocol.Started:
+    if given.owner and given.origin is None:  # it would send the service a key of its own making
+        raise ValueError("this worker has an older indoubt than the server; upgrade it")
     caller, payload = _caller(context, given), _canonical(given.payload)
     operation = Start(
         caller,
@@ -38,11 +41,19 @@ async def start(context: RequestContext, given: protocol.StartCall) -> protocol.
         given.owner,
         _own(context, given.token),
         given.may_attempt,
+        given.origin,
+        given.old_key,
+        given.same_as,
     )
     ruling = await context.service.perform(context.token, operation)
-    return protocol.Started(
-        ruling.status, ruling.now, Current(caller.job, given.key, 0).key, ruling.record, ruling.reason
-    )
+    key = "" if ruling.record is None else service_key(ruling.record)
+    return protocol.Started(ruling.status, ruling.now, key, ruling.record, ruling.reason)
+
+
+@routes.add("POST /v1/effects/withdraw", WORKERS)
+async def withdraw(context: RequestContext, given: protocol.WithdrawCall) -> bool:
+    operation = Withdraw(_caller(context, given).job, given.key, _own(context, given.token))
+    return await context.service.perform(context.token, operation)
 
 
 @routes.add("POST /v1/effects/renew", WORKERS)
@@ -54,8 +65,9 @@ async def renew(context: RequestContext, given: protocol.RenewCall) -> bool:
 @routes.add("POST /v1/effects/finish", WORKERS, most_bytes=_LARGE)
 async def finish(context: RequestContext, given: protocol.FinishCall) -> bool:
     caller, token = _caller(context, given), _own(context, given.token)
-    result = _canonical(given.result) if given.result else None
+    result = _compact(given.result)
     operation = Finish(caller.job, given.key, token, given.attempt, "", given.outcome, result, given.error)
+    operation.result_types, operation.cause = given.result_types, given.cause
     was_allowed = _was_allowed(caller, given.key)
 
     def guard(transaction: Transaction) -> RefusedError | None:
@@ -76,10 +88,11 @@ async def finish(context: RequestContext, given: protocol.FinishCall) -> bool:
 @routes.add("POST /v1/effects/reconcile", WORKERS, most_bytes=_LARGE)
 async def reconcile(context: RequestContext, given: protocol.ReconcileCall) -> Effect | None:
     caller, asked = _caller(context, given), min(given.asked, context.service.backend.now())
-    result = _canonical(given.result) if given.result else None
+    result = _compact(given.result)
     operation = Reconcile(
         caller.job, given.key, given.digest, given.attempts, asked, given.settle, given.answer, result
     )
+    operation.result_types = given.result_types
     return await context.service.perform(context.token, operation, _was_allowed(caller, given.key))
 
 
@@ -134,7 +147,13 @@ async def lookup(context: RequestContext, given: protocol.LookupCall) -> Decisio
 
 @routes.add("POST /v1/queue/claim", WORKERS)
 async def claim(context: RequestContext, given: protocol.ClaimCall) -> Delivery | None:
-    return await context.service.perform(context.token, Claim(_queue(context, given.queue), given.lease))
+    operation = Claim(_queue(context, given.queue), given.lease, given.max_deliveries)
+    return await context.service.perform(context.token, operation)
+
+
+@routes.add("POST /v1/queue/redeliver", WORKERS)
+async def redeliver(context: RequestContext, given: protocol.RedeliverCall) -> None:
+    await context.service.perform(context.token, Redeliver(_queue(context, given.queue), given.id))
 
 
 @routes.add("POST /v1/queue/acknowledge", WORKERS)
@@ -193,9 +212,14 @@ def _own(context: RequestContext, chosen: str | None, *parts: str) -> str:
     return values.digest("\x1f".join([context.token.subject, chosen or os.urandom(16).hex(), *parts]))[:24]
 
 
-def _canonical(value: msgspec.Raw) -> str:
+def _compact(result: msgspec.Raw) -> str | None:
+    """With its keys in the order that they came in."""
+    return _canonical(result, msgspec.json.encode) if result else None
+
+
+def _canonical(value: msgspec.Raw, encoder: Any = values.encode_sorted) -> str:
     try:
-        return values.encode(msgspec.json.decode(value))
+        return values.encode_plain(msgspec.json.decode(value), encoder)
     except TypeError as error:
         raise ValueError(f"the payload or result cannot be stored: {error}") from None
 

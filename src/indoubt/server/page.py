@@ -17,7 +17,7 @@ from indoubt.common.text import printable
 from indoubt.common.times import format_time
 from indoubt.ledger import values
 from indoubt.ledger.attempts import Resolve
-from indoubt.ledger.context import Current
+from indoubt.ledger.context import service_key
 from indoubt.ledger.protocol import Given, Note
 from indoubt.server.refusals import RefusedError
 from indoubt.server.routes import ADMINS, READERS, RequestContext, Routes
@@ -45,7 +45,7 @@ _templates = jinja2.Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,
 )
 _templates.filters.update(time=format_time, duration=format_duration, terms=describe)
-_templates.globals.update(style=Markup(_STYLE), healthy=HEALTHY, most=MAX_ROWS, Current=Current)
+_templates.globals.update(style=Markup(_STYLE), healthy=HEALTHY, most=MAX_ROWS, service_key=service_key)
 
 routes = Routes()
 

@@ -6,8 +6,9 @@ from indoubt.checker.ledger_audit import audit_ledger
 from indoubt.history.ledger import READ_ACTION, Effect, Grant
 from indoubt.history.report import Violation
 from indoubt.ledger import protocol
-from indoubt.ledger.authority import denied, find_denial
+from indoubt.ledger.authority import covers, denied, find_denial
 from indoubt.ledger.operation import Caller
+from indoubt.ledger.queue import Delivery
 from indoubt.ledger.tables import address, read_snapshot
 from indoubt.server.refusals import RefusedError, need_job, out_of_scope
 from indoubt.server.routes import EVERYONE, READERS, RequestContext, Routes
@@ -52,6 +53,13 @@ def log(context: RequestContext, given: protocol.LogQuery) -> protocol.LogPage:
 def grants(context: RequestContext) -> list[Grant]:
     """List every grant."""
     return list(context.service.backend.grants())
+
+
+@routes.add("GET /v1/queue/dead", ("worker", *READERS))
+def dead_letters(context: RequestContext) -> list[Delivery]:
+    """List the messages that have used up their deliveries. A worker sees those of the queues that it consumes."""
+    queues = context.token.queues if context.token.role == "worker" else ("*",)
+    return [letter for letter in context.service.backend.dead_letters() if covers(queues, letter.queue)]
 
 
 @routes.add("GET /v1/ledger/audit", READERS)

@@ -12,7 +12,8 @@ from indoubt.ledger.backend import Backend
 from indoubt.ledger.operation import Operation
 from indoubt.ledger.tables import check_name
 from indoubt.store.base import Reader
-from indoubt.store.transactions import Space, Transaction
+from indoubt.store.documents import Space
+from indoubt.store.transactions import Transaction
 
 Role = Literal["worker", "scheduler", "reader", "admin"]
 

@@ -1,5 +1,6 @@
 """What both databases provide. The one way to write is a change that applies whole, if its reads still hold."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -10,9 +11,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-OnOutcome = Callable[[bool | BaseException], None]
-
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+UNFINISHED_COPY = 0  # the version of a backup while it is being written
+# Up to this size, a database is rewritten to give space back, which holds up writers for a second or two.
+MAX_REWRITTEN_BYTES = 256 * 2**20
 
 # `due` is set only while a document needs attention, so its index stays small however many there are.
 TABLES = """
@@ -29,6 +31,7 @@ PUT += "version = excluded.version, due = excluded.due, body = excluded.body"
 APPEND = "INSERT INTO indoubt_log (subject, body) {rows}"
 
 _PAGE_ROWS = 2_000
+_LOG_ROWS_SEARCHED = 100_000  # at a time, so that no statement outlasts its time limit
 
 
 class StoreError(Exception):
@@ -36,30 +39,37 @@ class StoreError(Exception):
 
 
 class ConnectionLostError(StoreError):
-    """The change may or may not have been applied."""
+    """The change may or may not have been applied, and it is worth deciding again."""
 
 
 class Change(Struct, gc=False):
     reads: list[tuple[str, str, int]]  # space, key, and the version seen; 0 for a document that is not there
     writes: list[tuple[str, str, int, float | None, str]]  # space, key, version, due, body
     log: list[tuple[str, str]]  # subject, body
+    decided: float  # when, on the store's clock
 
 
 class Query(Protocol):
     def __call__(self, sql: str, values: Sequence[object] = ()) -> list[Any]: ...
 
 
+Upgrade = Callable[[Query], None]  # rewrites the rows of version 1, inside the transaction that migrates the tables
+
+
 class Reader:
     def __init__(self, query: Query) -> None:
         self._query = query
+
+    def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
+        return self._query(sql, values)
 
     def read(self, space: str, key: str) -> tuple[int, str] | None:
         rows = self._query("SELECT version, body FROM indoubt_documents WHERE space = ? AND key = ?", (space, key))
         return rows[0] if rows else None
 
-    def due(self, space: str, until: float, most: int) -> list[tuple[str, str]]:
-        sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND due <= ? ORDER BY due LIMIT ?"
-        return self._query(sql, (space, until, most))
+    def due(self, space: str, until: float, most: int, since: float = 0) -> list[tuple[str, str]]:
+        sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND due >= ? AND due <= ? ORDER BY due LIMIT ?"
+        return self._query(sql, (space, since, until, most))
 
     def scan(self, space: str, prefix: str = "", after: str = "") -> Iterator[tuple[str, str]]:
         """In key order, a page at a time."""
@@ -81,19 +91,23 @@ class Reader:
 
     def log(self, subject: str | None = None, after: int = 0) -> Iterator[tuple[int, str]]:
         only, values = ("", ()) if subject is None else ("AND subject = ?", (subject,))
-        sql = f"SELECT seq, body FROM indoubt_log WHERE seq > ? {only} ORDER BY seq LIMIT {_PAGE_ROWS}"
-        last = after
-        while rows := self._query(sql, (last, *values)):
+        sql = f"SELECT seq, body FROM indoubt_log WHERE seq > ? AND seq <= ? {only} ORDER BY seq LIMIT {_PAGE_ROWS}"
+        end = self._query("SELECT coalesce(max(seq), 0) FROM indoubt_log")[0][0]
+        while after < end:
+            until = min(after + _LOG_ROWS_SEARCHED, end)
+            rows = self._query(sql, (after, until, *values))
             yield from rows
-            last = rows[-1][0]
+            after = rows[-1][0] if len(rows) == _PAGE_ROWS else until
 
 
 class Store(Reader, ABC):
     name: str  # for messages, and so without a password
     has_own_clock = False
+    is_new = False  # this process has just made the tables
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         super().__init__(self.query)
+        self.timeout = timeout
         _open_stores.add(self)
 
     @abstractmethod
@@ -104,12 +118,16 @@ class Store(Reader, ABC):
     def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]: ...
 
     @abstractmethod
-    def apply(self, change: Change) -> bool:
-        """True once the change is durable; False, with nothing done, if a document that it read has moved on."""
+    def apply_all(self, changes: list[Change]) -> list[bool]:
+        """For each change: True once it is durable; False, with nothing done, if what it read has moved on."""
+
+    def apply_all_at_once(self, changes: list[Change]) -> list[bool] | None:
+        """For an event loop's own thread. None, with nothing done, unless it needs no wait and should be quick."""
+        return None
 
     @abstractmethod
-    def apply_all(self, changes: list[Change]) -> list[bool]:
-        """`apply` for each, with as few commits as can be."""
+    def give_space_back(self) -> None:
+        """Return the room of dropped values to the file system."""
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[Reader]:
@@ -118,6 +136,10 @@ class Store(Reader, ABC):
     @abstractmethod
     def close(self) -> None:
         """Let go of connections. The next use opens new ones."""
+
+    def close_if_idle(self) -> None:
+        """At exit, when a daemon thread may still be writing."""
+        self.close()
 
     @abstractmethod
     def around_fork(self, phase: str) -> None:
@@ -129,10 +151,18 @@ class Store(Reader, ABC):
                 f"{self.name} has schema version {version}, and this indoubt knows only {SCHEMA_VERSION}. "
                 "It was left untouched; upgrade indoubt to use it"
             )
+        if version == UNFINISHED_COPY:
+            raise StoreError(f"{self.name} is a backup that was never finished, so it lacks effects. Make a new one")
 
 
 _open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _forking: list[Store] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    for store in list(_open_stores):
+        store.close_if_idle()
 
 
 def _before_fork() -> None:

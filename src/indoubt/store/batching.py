@@ -1,14 +1,13 @@
-"""Concurrent callers share one commit, since the flush to disk is most of its cost."""
+"""Threads share one commit, since the flush to disk is most of its cost."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from weakref import WeakSet
 
-from indoubt.store.base import Change, OnOutcome, StoreError
-
-if TYPE_CHECKING:
-    import asyncio
+from indoubt.store.base import Change, ConnectionLostError, StoreError
 
 ApplyAll = Callable[[list[Change]], list[bool]]
 
@@ -28,18 +27,23 @@ class ThreadBatcher:
     passes the lead on. Woken all at once they would only fight for the GIL, and the next batch would start half empty.
     """
 
-    def __init__(self, apply_all: ApplyAll, is_busy: Callable[[], bool]) -> None:
+    def __init__(self, apply_all: ApplyAll) -> None:
         self._apply_all = apply_all
-        self._is_busy = is_busy
+        self.reset()
+        _thread_batchers.add(self)
+
+    def reset(self) -> None:
+        self._alone = threading.Lock()
         self._lock = threading.Lock()
         self._queued: list[_Ticket] = []
         self._served: deque[_Ticket] = deque()
         self._awake: _Ticket | None = None
 
     def apply(self, change: Change) -> bool:
-        # A caller that is alone needs no ticket. Any who come meanwhile queue up, and wait for it inside `apply_all`.
-        if self._awake is None and not self._is_busy():
-            return self._apply_all([change])[0]
+        # A caller that is alone needs no ticket. Any who come meanwhile queue up, and their leader waits for it.
+        if self._awake is None and not self._alone.locked():
+            with self._alone:
+                return self._apply_all([change])[0]
         ticket = _Ticket(change)
         try:
             with self._lock:
@@ -52,12 +56,14 @@ class ThreadBatcher:
                 self._lead(ticket)
         finally:  # also on Ctrl-C, or all who come later would wait for ever
             self._leave(ticket)
-        if isinstance(ticket.outcome, BaseException):
-            raise StoreError(str(ticket.outcome) or "the commit was interrupted") from ticket.outcome.__cause__
+        if isinstance(ticket.outcome, StoreError):
+            raise type(ticket.outcome)(str(ticket.outcome)) from ticket.outcome.__cause__
+        if isinstance(ticket.outcome, BaseException):  # the leader's Ctrl-C is not this thread's
+            raise ConnectionLostError("the commit was interrupted") from ticket.outcome
         return bool(ticket.outcome)
 
     def _lead(self, leader: _Ticket) -> None:
-        with self._lock:
+        with self._alone, self._lock:
             batch, self._queued = self._queued, []
         outcomes: list[Any] = []
         try:
@@ -85,29 +91,13 @@ class ThreadBatcher:
                 self._served = deque(other for other in self._served if other is not ticket)
 
 
-class LoopBatcher:
-    """For one event loop: its tasks' changes go to a thread together, and the loop never waits on the disk."""
+_thread_batchers: WeakSet[ThreadBatcher] = WeakSet()
 
-    def __init__(self, apply_all: ApplyAll) -> None:
-        self._apply_all = apply_all
-        self._queue: list[tuple[Change, OnOutcome]] = []
-        self._is_busy = False
 
-    def submit(self, loop: "asyncio.AbstractEventLoop", change: Change, on_outcome: OnOutcome) -> None:
-        self._queue.append((change, on_outcome))
-        if not self._is_busy:
-            self._is_busy = True
-            loop.call_soon(self._flush, loop)
+def _forget_parents_threads() -> None:
+    for batcher in _thread_batchers:
+        batcher.reset()
 
-    def _flush(self, loop: "asyncio.AbstractEventLoop") -> None:
-        batch, self._queue = self._queue, []
-        self._is_busy = bool(batch)
-        if not batch:
-            return
 
-        def deliver(commit: "asyncio.Future[list[bool]]") -> None:
-            for index, (_, on_outcome) in enumerate(batch):
-                on_outcome(commit.exception() or commit.result()[index])
-            loop.call_soon(self._flush, loop)
-
-        loop.run_in_executor(None, self._apply_all, [change for change, _ in batch]).add_done_callback(deliver)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_threads)

@@ -32,6 +32,14 @@ class Doubt(Struct):
     key: str
     since: float
     attempts: int
+    is_running: bool = False  # its worker lives, and has hung or is very slow
+
+
+class DeadLetter(Struct):
+    job: str
+    key: str
+    queue: str
+    id: str
 
 
 class Audit(Struct, kw_only=True):
@@ -43,6 +51,7 @@ class Audit(Struct, kw_only=True):
     clock: Clock
     jobs: list[Judgement]
     effects_in_doubt: list[Doubt]
+    dead_letters: list[DeadLetter] = []
     problems: list[str]
     unexpected: list[str]
     previous_audit: float | None
@@ -83,11 +92,10 @@ def judge_all(
         spellings = {name.lower(): name for name in unexpected}
         for close in difflib.get_close_matches(judgement.job.lower(), spellings, n=1, cutoff=0.85):
             judgement.notes.append(f"there are receipts for {spellings[close]!r}")
-    doubts = [
-        Doubt(effect.job, effect.key, effect.doubt_since, effect.attempts)
-        for effect in receipt_store.effects_in_doubt()
-        if now - effect.doubt_since > config.doubt_limit
-    ]
+    doubts = [Doubt(each.job, each.key, each.doubt_since, each.attempts) for each in receipt_store.effects_in_doubt()]
+    doubts += [Doubt(each.job, each.key, each.updated, each.attempts, True) for each in receipt_store.effects_running()]
+    doubts = [doubt for doubt in doubts if now - doubt.since > config.doubt_limit]
+    dead_letters = [DeadLetter(each.job, each.key, each.queue, each.id) for each in receipt_store.dead_letters()]
     problems = [*filter(None, [clock.problem]), *reading.problems]
     if not names and reading.absence:
         raise InputError(reading.absence)
@@ -95,13 +103,14 @@ def judge_all(
         problems.append("no job is expected, and none has reported; name them with --expect or a watch.toml")
     earlier = job_records.get(AUDIT_JOB, JobRecord()).summary
     return Audit(
-        ok=all(job.state in HEALTHY for job in jobs) and not doubts and not problems,
+        ok=all(job.state in HEALTHY for job in jobs) and not (doubts or dead_letters or problems),
         checked=sum(job.last_receipt is not None or job.running_since is not None for job in jobs),
         expected=len(jobs),
         now=now,
         clock=clock,
         jobs=jobs,
         effects_in_doubt=doubts,
+        dead_letters=dead_letters,
         problems=problems,
         unexpected=unexpected,
         previous_audit=earlier.moment or None,

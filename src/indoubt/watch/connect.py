@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from indoubt.ledger.backend import Backend, LocalBackend, is_server
-from indoubt.store.connect import open_store
+from indoubt.ledger.backend import Backend, is_server, open_local
 from indoubt.watch.database import DatabaseReceiptStore
 from indoubt.watch.plain import FileReceiptStore
 from indoubt.watch.receipt_store import Location, ReceiptStore
@@ -16,6 +15,8 @@ _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 def is_plain(location: Location) -> bool:
     text = os.fspath(location)
     if "://" in text or text.lower().endswith(_DATABASE_SUFFIXES):
+        return False
+    if os.path.exists(f"{os.path.realpath(text)}-shm"):  # in use, and reading it could drop this program's locks
         return False
     try:  # a line appended to a database would corrupt it
         if os.path.isfile(text):
@@ -42,4 +43,4 @@ def open_receipt_store(
         from indoubt.watch.remote import RemoteReceiptStore
 
         return RemoteReceiptStore(RemoteBackend(os.fspath(location), token, timeout=10.0))
-    return DatabaseReceiptStore(LocalBackend(open_store(location, create=create)), Sealer(key))
+    return DatabaseReceiptStore(open_local(location, create=create), Sealer(key))

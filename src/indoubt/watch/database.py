@@ -7,7 +7,7 @@ from typing import Any
 from indoubt.ledger.backend import LocalBackend
 from indoubt.ledger.tables import address, check_name
 from indoubt.store.base import Reader
-from indoubt.store.transactions import Document, Space
+from indoubt.store.documents import Document, Space
 from indoubt.watch.operations import (
     DAMAGE,
     HEADS,

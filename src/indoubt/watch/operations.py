@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from indoubt.ledger.operation import Operation
 from indoubt.ledger.tables import address
 from indoubt.store.base import Reader, StoreError
-from indoubt.store.transactions import Space, Transaction
+from indoubt.store.documents import Space
+from indoubt.store.transactions import Transaction
 from indoubt.watch.plans import Acknowledgement, Plan, Version
 from indoubt.watch.receipts import Receipt, words_of
 from indoubt.watch.seals import Damage, Head, HeadSpace, Sealer

@@ -12,9 +12,8 @@ from typing import BinaryIO
 import msgspec
 from msgspec.structs import replace
 
-from indoubt.ledger.backend import Backend, LocalBackend
+from indoubt.ledger.backend import Backend, open_local
 from indoubt.store.base import StoreError
-from indoubt.store.connect import open_store
 from indoubt.watch.database import DatabaseReceiptStore
 from indoubt.watch.lines import LineReader
 from indoubt.watch.operations import PLANS, Acknowledge, timetables_of
@@ -188,7 +187,7 @@ class FileReceiptStore(ReceiptStore):
                 self._folder.mkdir(exist_ok=True)
             except OSError as error:
                 raise StoreError(f"{self._folder}: {error.strerror}") from None
-            self._opened = DatabaseReceiptStore(LocalBackend(open_store(self._folder / "state.db")), self._sealer)
+            self._opened = DatabaseReceiptStore(open_local(self._folder / "state.db"), self._sealer)
         return self._opened
 
     @contextmanager

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from indoubt.history.ledger import Effect
 from indoubt.ledger.backend import Backend
+from indoubt.ledger.queue import Delivery
 from indoubt.ledger.tables import check_name
 from indoubt.watch.plans import Plan, Terms
 from indoubt.watch.receipts import MAX_RECEIPT_BYTES, Receipt
@@ -73,6 +74,12 @@ class ReceiptStore(ABC):
 
     def effects_in_doubt(self) -> list[Effect]:
         return list(self.ledger.effects(None, "in_doubt")) if self.ledger and self.shows_effects else []
+
+    def effects_running(self) -> list[Effect]:
+        return list(self.ledger.effects(None, "running")) if self.ledger and self.shows_effects else []
+
+    def dead_letters(self) -> list[Delivery]:
+        return list(self.ledger.dead_letters()) if self.ledger and self.shows_effects else []
 
 
 def check_writable(receipt: Receipt) -> Receipt:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from indoubt.store.base import StoreError
-from indoubt.store.transactions import Space
+from indoubt.store.documents import Space
 from indoubt.watch.receipts import FORMAT_VERSION, Receipt, Seal, words_of
 from indoubt.watch.summary import JobSummary
 

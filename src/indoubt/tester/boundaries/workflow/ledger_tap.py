@@ -43,7 +43,9 @@ class LedgerTap:
             self._journal.record(Unserved("workflow.ledger: the agent made no ledger there"), "ledger")
             return
         tables = read_snapshot(self._ledger.backend.store)
-        effects = [replace(self._redact(effect), result=None, ignored=None) for effect in tables.effects]
+        effects = [
+            replace(self._redact(effect), result=None, result_types=None, ignored=None) for effect in tables.effects
+        ]
         requests, messages = ([self._redact(row) for row in rows] for rows in (tables.requests, tables.messages))
         self._journal.record(
             LedgerTables(effects, requests, messages, list(tables.grants), list(tables.jobs)), "ledger"
