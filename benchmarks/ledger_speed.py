@@ -1,17 +1,22 @@
 """Effects per second, beside DBOS and beside two bare commits, all fully durable, in one run.
 
 python benchmarks/ledger_speed.py [--stored N]
+
+call4agents takes part if it can be imported: `pip install --target DIR call4agents`, and put DIR in PYTHONPATH.
 """
 
 import argparse
 import asyncio
 import random
 import sqlite3
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import psycopg
 from dbos import DBOS, SetWorkflowID
-from measure import databases, peak_megabytes, rates
+from measure import INDOUBT, databases, peak_megabytes, rates, run_command
 
 from indoubt import Ledger
 
@@ -65,6 +70,23 @@ def bare_commits(location):
     return run
 
 
+def call4agents_effects(location):
+    """Nothing, unless it is installed."""
+    if "://" in location or not find_spec("call4agents"):
+        return {}
+    import call4agents
+
+    call4agents.init(location)
+    effect = call4agents.effect()(refund)
+
+    def run(count):
+        with call4agents.run(new_order()):
+            for _ in range(count):
+                effect(new_order(), 40)
+
+    return {"call4agents effect": (run, 500)}
+
+
 def ways_to_call(ledger):
     effect, effect_async = (ledger.effect(key="refund:{order}")(function) for function in (refund, refund_async))
 
@@ -115,6 +137,7 @@ def compare(title, new_location, stored):
         "two bare commits": (bare_commits(new_location()), 1000),
         "DBOS step": (dbos_steps, 300),
         "DBOS keyed workflow": (dbos_workflows, 100),
+        **call4agents_effects(new_location()),
         **ways_to_call(Ledger(new_location())),
     }
     measured = rates(contenders)
@@ -131,11 +154,29 @@ def compare(title, new_location, stored):
     for name, rate in measured.items():
         step, bare = rate / measured["DBOS step"], rate / measured["two bare commits"]
         print(f"  {name:26} {rate:7,.0f}/s {step:6.2f} x DBOS step {bare:6.2f} x bare")
+    if peer := measured.get("call4agents effect"):
+        print(f"  one caller: {measured['ledger, one caller'] / peer:.2f} x call4agents")
     print(f"  1 MB in and out: {large['ledger']:.0f}/s, {large['ledger'] / large['DBOS']:.2f} x DBOS step")
     if stored:
         empty, large = ways_to_call(Ledger(new_location())), ways_to_call(filled(new_location(), stored))
         sizes = rates({"empty": empty["ledger, one caller"], "large": large["ledger, one caller"]})
         print(f"  with {stored:,} stored: {sizes['large']:,.0f}/s, {sizes['large'] / sizes['empty']:.0%} of empty")
+        compare_listing(new_location)
+
+
+def compare_listing(new_location):
+    locations = {count: new_location() for count in (20_000, 200_000)}
+    for count, location in locations.items():
+        filled(location, count).close()
+        for words in ([], ["--json"]):
+            command, started = [INDOUBT, "ledger", "list", "--db", location, *words], time.perf_counter()
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+                process.stdout.read(1)
+                first = time.perf_counter() - started
+                process.kill()
+            seconds, megabytes, _ = run_command(command)
+            name = " ".join(["list", *words])
+            print(f"  {name} of {count:,}: first output {first:.2f} s, all {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 def main():

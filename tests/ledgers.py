@@ -1,11 +1,11 @@
 """Helpers for the ledger's tests."""
 
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import psycopg
 
-from indoubt import InDoubt
+from indoubt import InDoubt, Ledger, current
 from indoubt.checker.ledger_audit import audit_ledger
 from indoubt.ledger.tables import read_snapshot
 
@@ -37,3 +37,10 @@ def move_clock(ledger, seconds):
 def make_doubt(ledger, key="k", job="mine"):
     with suppress(InDoubt):
         ledger.effect(key=lambda: key, job=job, action="refund")(lambda: 1 / 0)()
+
+
+def refund_in_own_ledger(path, job=None):
+    """Here, where a spawned process can import it."""
+    ledger = Ledger(path)
+    with ledger.scope(job) if job else nullcontext():
+        return ledger.effect(key="k")(lambda: current().job)()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from indoubt.store.base import StoreError as StoreError
     from indoubt.watch.runs import Watch as Watch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _EXPORTS = {
     "api": "check",

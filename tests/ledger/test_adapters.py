@@ -137,6 +137,57 @@ def test_a_default_that_needs_approval_still_needs_it(tmp_path, given, outcome):
         assert asyncio.run(function_needs_approval(tool, RunContextWrapper(None), call)).outcome == outcome
 
 
+def test_a_langgraph_interrupt_pauses_and_a_command_is_replayed(tmp_path):
+    from langchain_core.messages import AIMessage, ToolMessage
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
+    from langgraph.types import Command, interrupt
+
+    from indoubt.integrations.langgraph import LedgerMiddleware
+
+    ledger, sent = Ledger(tmp_path / "db"), []
+
+    @ledger.effect(key="k", max_attempts=1)
+    def refund() -> Command:
+        """Refund an order."""
+        sent.append(interrupt("Approve?"))
+        return Command(update={"messages": [ToolMessage("refunded", tool_call_id="1")]})
+
+    node = ToolNode([refund], wrap_tool_call=LedgerMiddleware(ledger).wrap_tool_call)
+    graph = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile(InMemorySaver())
+    state = {"messages": [AIMessage("", tool_calls=[{"name": "refund", "args": {}, "id": "1"}])]}
+    first, second = ({"configurable": {"thread_id": name}} for name in "12")
+    assert graph.invoke(state, first)["__interrupt__"][0].value == "Approve?"
+    assert ledger.find("k").state == "not_applied"
+    assert graph.invoke(Command(resume="yes"), first)["messages"][-1].content == "refunded"
+    assert graph.invoke(state, second)["messages"][-1].content == "refunded"
+    assert sent == ["yes"]
+
+
+def test_pydantic_ai_gets_its_approval(tmp_path):
+    from pydantic_ai import Agent, ApprovalRequired, DeferredToolRequests, DeferredToolResults, RunContext
+    from pydantic_ai.models.test import TestModel
+
+    from indoubt.integrations.pydantic_ai import LedgerCapability
+
+    ledger = Ledger(tmp_path / "db")
+    agent = Agent(TestModel(), output_type=[str, DeferredToolRequests], capabilities=[LedgerCapability(ledger)])
+
+    @agent.tool
+    @ledger.effect(key="k", exclude=["context"])
+    def wire(context: RunContext[None]) -> str:
+        if not context.tool_call_approved:
+            raise ApprovalRequired
+        return "sent"
+
+    paused = asyncio.run(agent.run("go"))
+    approved = DeferredToolResults(approvals={paused.output.approvals[0].tool_call_id: True})
+    resumed = asyncio.run(agent.run(message_history=paused.all_messages(), deferred_tool_results=approved))
+    assert "sent" in resumed.output
+    assert ledger.find("k").state == "committed"
+
+
 @pytest.mark.parametrize("contract", ["indoubt.toml", "lookup.toml"])
 @pytest.mark.parametrize("example", ["http", "langgraph", "pydantic-ai", "openai-agents", "mcp"])
 def test_every_run_of_each_example_recovers(project, example, contract, full):

@@ -62,3 +62,20 @@ def test_the_fix_that_a_finding_prints_makes_the_check_pass(project):
         refund("A-17")
     """)
     assert project.check(depth=2)["verdict"] == "recovered"
+
+
+def test_a_check_names_the_sdks_own_retry_and_its_switch_ends_the_duplicate(project):
+    source = """
+        from slack_sdk import WebClient
+        from indoubt import InDoubt, Ledger
+        slack = WebClient("stand-in", base_url="https://slack.test/api/", SWITCH)
+        try:
+            Ledger("effects.db").effect(key="k")(lambda: slack.chat_postMessage(channel="C1", text="Hi")["ts"])()
+        except InDoubt:
+            say("unknown")
+    """
+    tables = '[services.slack]\nhost = "slack.test"\n[effects.message]\nrequest = "POST /api/chat.postMessage"\n'
+    tables += 'reply = { ok = true, ts = "{id}" }'
+    (finding,) = project.write(source.replace("SWITCH", ""), tables=tables).check()["findings"]
+    switch = re.match(r"slack_sdk sends a write again by itself.*\n  WebClient\(\.\.\., (.*)\)", finding["fix"])[1]
+    assert project.write(source.replace("SWITCH", switch), tables=tables).check()["findings"] == []

@@ -1,14 +1,17 @@
 import asyncio
 import json
+import math
 import socket
 import threading
 import time
+from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import httpx2
 import pytest
+from pydantic import SecretStr
 
 from indoubt import Conflict, HttpWriter, InDoubt, Ledger, NotApplied
 
@@ -28,13 +31,14 @@ def shop():
                 self.send_response(status)
                 self.send_header("Retry-After", retry_after or "0")
                 self.end_headers()
-                self.wfile.write(b'{"id": "r1"}')
+                self.wfile.write(json.dumps(server.body).encode())
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answers, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
+        server.body = {"id": "r1"}
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -141,3 +145,51 @@ def test_cancellation_leaves_doubt_and_the_next_call_sends_the_first_body(ledger
     asyncio.run(main())
     assert [(key[0], body) for key, body, _ in shop.seen] == [('"', {"order": "A", "why": "first"})] * 2
     assert "SECRET" not in repr(ledger.find("k"))
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "state"),
+    [
+        ({"ok": False, "error": "channel_not_found"}, {}, "not_applied"),
+        ({"success": False}, {}, "not_applied"),
+        ({"ok": False, "error": "fatal_error"}, {}, "in_doubt"),
+        ({"data": None, "errors": [{"message": "no"}]}, {}, "in_doubt"),
+        ({"ok": True, "error": "a warning"}, {}, "committed"),
+        ({"id": "r1", "error": None, "errors": []}, {}, "committed"),
+        ({"result": "no"}, {"applied": lambda response: response.json()["result"] == "yes"}, "not_applied"),
+    ],
+)
+def test_a_200_can_tell_of_a_failure(ledger, shop, body, options, state):
+    shop.body = body
+    with suppress(NotApplied, InDoubt):
+        HttpWriter(ledger, httpx.Client(), **options).post(shop.url, key="k", json={})
+    assert (ledger.find("k").state, len(shop.seen)) == (state, 1)
+
+
+@pytest.mark.parametrize("part", ["json", "data", "params"])
+@pytest.mark.parametrize("value", [math.nan, math.inf, SecretStr("4242")])
+def test_a_value_that_would_arrive_altered_is_not_sent(ledger, shop, part, value):
+    with pytest.raises(TypeError):
+        HttpWriter(ledger, httpx.Client()).post(shop.url, key="k", **{part: {"amount": value}})
+    assert (shop.seen, ledger.find("k")) == ([], None)
+
+
+@pytest.mark.parametrize(("statuses", "keys"), [([402], 2), ([429], 1), ([None, 402], 1)])
+def test_the_services_key_changes_only_after_a_refusal_that_leaves_no_doubt(ledger, shop, statuses, keys):
+    shop.answers, writer = [(status, None) for status in statuses], HttpWriter(ledger, httpx.Client(), **KEYED)
+    with suppress(NotApplied, InDoubt):
+        writer.post(shop.url, key="k", json={"card": "A"})
+    assert writer.post(shop.url, key="k", json={"card": "A"}) == {"id": "r1"}
+    assert len({key for key, _, _ in shop.seen}) == keys
+
+
+def test_a_url_is_compared_and_not_stored(ledger, shop, tmp_path):
+    writer, url = HttpWriter(ledger, httpx.Client()), shop.url.replace("//", "//me:HUNTER2@")
+    for _ in range(2):
+        writer.post(f"{url}/hook/HUNTER2?a=HUNTER2", key="k", json={"pin": "HUNTER2"}, exclude=["pin"])
+    for other in (f"{url}/hook/other?a=HUNTER2", f"{url}/hook/HUNTER2?a=other"):
+        with pytest.raises(Conflict):
+            writer.post(other, key="k", json={})
+    ledger.close()
+    assert len(shop.seen) == 1
+    assert b"HUNTER2" not in (tmp_path / "db").read_bytes()

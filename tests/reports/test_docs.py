@@ -63,11 +63,11 @@ def test_the_ledgers_code(tmp_path, monkeypatch, listener):
     sent = []
     names = {"shop": Shop(), "url": listener.url, "httpx": httpx, "HttpWriter": indoubt.HttpWriter}
     names["send"] = lambda payload, idempotency_key: sent.append(payload)
-    decorator, http = (text for _, text in blocks(ROOT / "docs" / "ledger.md", "python"))
-    for text in [decorator, *(text for _, text in blocks(ROOT / "docs" / "grants.md", "python")), http]:
+    texts = [text for page in ("ledger.md", "grants.md") for _, text in blocks(ROOT / "docs" / page, "python")]
+    for text in texts:
         exec(text, names)
     assert (sent, listener.visits) == ([{"template": "refunded"}], 1)
-    assert [effect.state for effect in names["ledger"].effects()] == ["committed"] * 3
+    assert [effect.state for effect in names["ledger"].effects()] == ["committed"] * 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

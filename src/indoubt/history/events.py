@@ -159,7 +159,7 @@ class Outbound(Event):
 
 
 class HttpRequest(Outbound, tag="http.request"):
-    pass
+    sdk: str | None = None  # if it is one that retries writes by itself
 
 
 class SmtpMessage(Outbound, tag="smtp.message"):

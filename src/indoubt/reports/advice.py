@@ -1,8 +1,10 @@
 """The usual fix for each kind of finding."""
 
 import json
+from itertools import pairwise
 
-from indoubt.history.events import Outbound
+from indoubt.common.sdk_retries import RETRYING_SDKS
+from indoubt.history.events import HttpRequest, Outbound
 from indoubt.history.record import EffectTerms
 from indoubt.history.report import Code, Finding
 
@@ -53,7 +55,7 @@ FLAKY_NOTE = "Flaky: it happened, and did not happen again when replayed. Look f
 
 
 def fix_for(finding: Finding) -> str:
-    return "\n".join([_principle(finding), *_with_the_ledger(finding)])
+    return "\n".join([*_sdk_retries(finding), _principle(finding), *_with_the_ledger(finding)])
 
 
 def _with_the_ledger(finding: Finding) -> list[str]:
@@ -70,15 +72,34 @@ def _with_the_ledger(finding: Finding) -> list[str]:
     return [f"With indoubt's ledger, {' and '.join(duties)}:", f"  @ledger.effect({', '.join(options)})"]
 
 
+def _attempts(finding: Finding) -> list[Outbound]:
+    return [
+        event
+        for event in finding.history.events
+        if isinstance(event, Outbound)
+        and (event.role, event.effects, event.identity) == ("write", [finding.effect], finding.identity)
+    ]
+
+
+def _sdk_retries(finding: Finding) -> list[str]:
+    """A retry inside one call of the SDK is hidden from the agent's code, and so from a ledger."""
+    if finding.code not in ("DUPLICATE_EFFECT", "BUDGET_EXCEEDED"):
+        return []
+    for first, second in pairwise(_attempts(finding)):
+        is_resent = (first.actor, first.digest, first.key) == (second.actor, second.digest, second.key)
+        if is_resent and isinstance(second, HttpRequest) and second.sdk in RETRYING_SDKS:
+            return [
+                f"{second.sdk} sends a write again by itself, inside one call, where neither your code nor a ledger "
+                "can see it. Turn that off, if you have not:",
+                f"  {RETRYING_SDKS[second.sdk].switch}",
+            ]
+    return []
+
+
 def _principle(finding: Finding) -> str:
     if finding.code == "DUPLICATE_EFFECT":
         effect = finding.history.contract.effects.get(finding.effect or "") or EffectTerms()
-        attempts = [
-            event
-            for event in finding.history.events
-            if isinstance(event, Outbound)
-            and (event.role, event.effects, event.identity) == ("write", [finding.effect], finding.identity)
-        ]
+        attempts = _attempts(finding)
         if len(attempts) == 1:
             return _FALLBACK_FIX
         if effect.honours_keys or any(attempt.key for attempt in attempts):

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
+from indoubt.common.sdk_retries import find_retrying_sdk
 from indoubt.history.events import HttpReply, HttpRequest
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
 from indoubt.tester.boundaries.http.table import Service
@@ -50,6 +51,7 @@ class ServiceStandIn:
         route, parts = self._find_route(request)
         payload = read_payload(request) | parts
         event = HttpRequest(store.service, route, "read", site=site)
+        event.sdk = find_retrying_sdk(request.headers.get("user-agent", ""))
         declared = store.effect_for(route)
         if declared is None and (request.method in SAFE_METHODS or route in self._routes):
             listed = store.listed_by(route)
