@@ -23,6 +23,7 @@ PAGE_BYTES = 2048  # a commit writes whole pages, and most records are small
 FENCE = "upgrade_indoubt"
 
 _STAMP_BYTES = 68, 4
+_WRITERS_CACHE_KIB = 65536  # a reader keeps the small default, so that a long listing takes no more memory
 _CLOCK_TICK_NS = 20_000_000  # two changes this close may leave a folder the same time
 _RESTORE = "Restore a backup made by `indoubt ledger backup`"
 
@@ -55,7 +56,7 @@ class SqliteFile:
 
     def start(self) -> None:
         """Put the file in WAL mode, lock it, and check that it is whole."""
-        for setting in (f"page_size = {PAGE_BYTES}", "wal_autocheckpoint = 0", "cache_size = -65536"):
+        for setting in (f"page_size = {PAGE_BYTES}", "wal_autocheckpoint = 0"):
             self.connection.execute(f"PRAGMA {setting}")
         if not os.path.getsize(self._path):
             self.connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
@@ -103,6 +104,7 @@ class SqliteFile:
         if self.is_ready_to_write():
             return
         self._check_whole()
+        self.connection.execute(f"PRAGMA cache_size = -{_WRITERS_CACHE_KIB}")
         if self._main_stamp() < 0:
             self._checked_stamp = self.locks.read(*_STAMP_BYTES)
         else:
