@@ -18,7 +18,7 @@ from indoubt.history.schedule import Origin, Schedule
 from indoubt.reports.files import is_findings_file, save_report
 from indoubt.tester.boundaries.http.boundary import services_of
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.explorer.check import run_check
+from indoubt.tester.explorer.check import CheckInterrupted, run_check
 from indoubt.tester.explorer.exploration import Progress
 from indoubt.tester.explorer.receipt import contract_from, kept_options, options_of, receipt_of_check
 from indoubt.tester.explorer.shards import Shard, merge_reports, parse_shard, read_shards
@@ -84,7 +84,11 @@ def check_and_save(
         progress_file.unlink(missing_ok=True)
     # A shard has its own schedules, and would count another's saved failures a second time.
     regressions = () if options.shard else _saved_failures(out, origin)
-    report = run_check(contract, replace(options, regressions=regressions, progress_file=progress_file), progress)
+    try:
+        report = run_check(contract, replace(options, regressions=regressions, progress_file=progress_file), progress)
+    except CheckInterrupted as stopped:
+        _write_files(stopped.report, out, contract.folder.name, origin, options)
+        raise
     if options.shard:
         (number, total), here = options.shard, _origin(contract, options, Path.cwd())
         kept = kept_options(options)
@@ -105,9 +109,13 @@ def merge_and_save(places: list[Path], out: Path) -> Report:
 def _save(report: Report, out: Path, title: str, origin: Origin, options: Options) -> Report:
     if not options.is_replay:  # a replay must not replace the receipt of the check that it came from
         receipt_of_check(report, origin, options).write(out / "receipt.json")
+    _write_files(report, out, title, origin, options)
+    return report
+
+
+def _write_files(report: Report, out: Path, title: str, origin: Origin, options: Options) -> None:
     flags = [flag for flag, is_set in (("--cold", options.cold), ("--unguarded", options.unguarded)) if is_set]
     save_report(report, out, title, origin, [*_own_command(), "replay", *flags], grade)
-    return report
 
 
 def _saved_failures(out: Path, origin: Origin) -> tuple[Schedule, ...]:
@@ -128,6 +136,7 @@ def _origin(contract: Contract, options: Options, out: Path) -> Origin:
         origin.folder = os.path.relpath(contract.folder, out)
         origin.command = contract.agent.command
         origin.services = [service.env for service in services_of(contract).values() if service.env]
+        origin.key_header = next(service.key_header for service in services_of(contract).values())
     return origin
 
 

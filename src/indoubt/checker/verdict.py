@@ -124,7 +124,7 @@ class _Run:
                 self._claim = None
             case WorkerStart(is_subgraph=False):
                 ended = self._last_end if self.is_clean and self._claim is None else None
-                if isinstance(ended, WorkerExit) and ended.code != _TRY_AGAIN:
+                if isinstance(ended, WorkerExit) and ended.code != _TRY_AGAIN and not ended.has_next_step:
                     self.unprovoked_failure = ended
                 self._claim, self.worker_met_fault = None, False
                 self._paused_seconds += event.pause
@@ -156,7 +156,8 @@ class _Run:
                 self._last_end = event
                 if self.is_clean and event.error and self._claim is None:
                     self.unprovoked_failure = event
-                if self._claim is None and event.code == 0 and len(self._job_claims) < max(1, len(self.terms.jobs)):
+                is_finish = event.code == 0 and not event.has_next_step
+                if self._claim is None and is_finish and len(self._job_claims) < max(1, len(self.terms.jobs)):
                     implied = Claim("unknown" if self._model_gave_up else "committed", seq=event.seq)
                     yield from self._judge(implied, event)
             case WorkerKill():
@@ -272,7 +273,7 @@ def _is_write(event: AnyEvent) -> bool:
 
 
 def _declaration(write: Outbound) -> str:
-    name = re.sub(r"\W+", "_", re.sub(r"\{\w+\}", "", write.route.rpartition(" ")[2])).strip("_") or "write"
+    name = re.sub(r"\W+", "_", re.sub(r"\{\w+\+?\}", "", write.route.rpartition(" ")[2])).strip("_") or "write"
     section, key = ("mcp", "tool") if isinstance(write, ToolCall) else ("services", "request")
     route = json.dumps(write.route)
     return (

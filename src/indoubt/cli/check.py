@@ -15,7 +15,7 @@ from indoubt.reports.json_report import render_json
 from indoubt.reports.live import LiveTimeline
 from indoubt.reports.terminal import Terminal
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.explorer.check import inconclusive
+from indoubt.tester.explorer.check import CheckInterrupted, inconclusive
 from indoubt.tester.explorer.shards import parse_shard
 from indoubt.tester.explorer.tally import Tally
 from indoubt.tester.inputs.contract_file import contract_for_command, load_contract
@@ -24,10 +24,11 @@ from indoubt.tester.options import Options
 
 
 def check(args: Namespace) -> int:
-    if not args.service and not args.command:
+    if not (args.service or args.command or args.key_header):
         contract = load_contract(Path(args.path or "."))
     elif args.service and args.command and args.path is None:
-        contract = contract_for_command(args.command, args.service, Path.cwd())
+        key_header = False if str(args.key_header).lower() == "false" else args.key_header
+        contract = contract_for_command(args.command, args.service, Path.cwd(), key_header)
     else:
         raise InputError(
             "give either a contract, or both --service and a command: --service SHOP_URL -- python agent.py"
@@ -47,7 +48,11 @@ def check(args: Namespace) -> int:
         keep_payloads=args.keep_payloads,
         watcher=LiveTimeline() if args.verbose else None,
     )
-    report = check_with_progress(contract, options, Path(args.out), resumes=not args.fresh)
+    try:
+        report = check_with_progress(contract, options, Path(args.out), resumes=not args.fresh)
+    except CheckInterrupted as stopped:
+        _show(stopped.report, args)
+        raise
     return _show(report, args, timeline=bool(args.schedule))
 
 
@@ -75,7 +80,9 @@ def grade_history(args: Namespace) -> int:
 def check_with_progress(contract: Contract, options: Options, out: Path, *, resumes: bool = True) -> Report:
     if options.watcher is not None:
         return check_and_save(contract, options, out, resumes=resumes)
-    with Terminal(stderr=True).progress() as progress:
+    terminal = Terminal(stderr=True)
+    with terminal.progress() as progress:
+        options = replace(options, on_finding=None if options.schedule else terminal.announce)
         return check_and_save(contract, options, out, progress, resumes=resumes)
 
 
@@ -84,7 +91,7 @@ def _show(report: Report, args: Namespace, *, timeline: bool = False) -> int:
         sys.stdout.buffer.write(render_json(report))
         Terminal(stderr=True).show_agent_output(report.agent_output)
     else:
-        Terminal().show_report(report, timeline=timeline)
+        Terminal().show_report(report, timeline=timeline, matrix=getattr(args, "verbose", False))
     if report.verdict == "inconclusive":
         return INCONCLUSIVE
     return int(report.verdict == "unrecoverable" or (report.verdict != "recovered" and args.require is not None))

@@ -1,7 +1,11 @@
 """`indoubt init`."""
 
 import os
+import select
+import sys
 from argparse import Namespace
+from itertools import count as count_from
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,67 +14,88 @@ import msgspec
 from indoubt.cli import INCONCLUSIVE
 from indoubt.common.inputs import InputError
 from indoubt.common.text import count
-from indoubt.history.events import Blocked, RunEnd, Unserved, WorkerExit
 from indoubt.reports.live import LiveTimeline
 from indoubt.reports.terminal import Terminal
-from indoubt.tester.drafting.contract_text import draft_contract, first_writes
-from indoubt.tester.drafting.discovery import Discovery, discover
-from indoubt.tester.drafting.model_author import Recording
-from indoubt.tester.errors import CannotStartError
-from indoubt.tester.explorer.saved_state import describe_outside_reads, is_no_op
+from indoubt.tester.contract.model import MAX_STDIN_BYTES
+from indoubt.tester.drafting.contract_text import is_untouched_and_unfinished
+from indoubt.tester.drafting.draft import Draft, make_draft
+from indoubt.tester.drafting.recording import Recording
 from indoubt.tester.options import Options
-from indoubt.tester.sandbox.attempts import Listening, PrivateWrite
+
+STDIN_PATIENCE_SECONDS = 2.0  # a pipe that a CI job or an editor leaves open may never be written to
 
 
 def init(args: Namespace) -> int:
     path, terminal = Path(args.output), Terminal()
-    if not args.command:
+    commands = [list(words) for is_mark, words in groupby(args.command, "--then".__eq__) if not is_mark]
+    if not commands:
         raise InputError("name the agent after --, as in: indoubt init -- python agent.py")
-    if os.path.lexists(path):
+    is_ours = path.is_file() and not path.is_symlink() and is_untouched_and_unfinished(path.read_text(errors="replace"))
+    if os.path.lexists(path) and not is_ours:
         raise InputError(f"{path} exists, and is never overwritten; choose another name with --output")
-    agent = {"command": args.command, "restarts": 0, "trigger": _trigger(args)}
+    agent = {"command": commands[0], "then": commands[1:], "stdin": _piped_input(), "trigger": _trigger(args)}
     options = Options(unguarded=args.unguarded, watcher=LiveTimeline() if args.verbose else None)
+    runs = count_from(1)
+    with Terminal(stderr=True).status(is_wanted=not args.verbose) as show:
+        on_run = lambda: show(f"Running the agent under the guard: run {next(runs)}")  # noqa: E731
+        draft = make_draft(agent, path.resolve().parent, args.service, options, _recording(args), on_run)
+    if sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty():
+        _ask_about_keys(draft)
     try:
-        found = discover(agent, path.resolve().parent, args.service, options, _recording(args))
-    except CannotStartError as error:
-        raise InputError(f"the agent could not be run: {error}") from None
-    _show_problems(found, terminal)
-    ports = [each.port for each in found.outcome.observations.attempts if isinstance(each, Listening)]
-    if ports and not args.trigger and not any(isinstance(event, WorkerExit) for event in found.outcome.events):
-        request = f"'POST http://127.0.0.1:{ports[-1]}/PATH'"
-        terminal.line(f"The agent is a server. Say how it gets its job: --trigger {request} --trigger-json '{{}}'")
-        return INCONCLUSIVE
-    if not found.contract.owners:
-        terminal.line("The agent reached no service, so nothing was written. Name its URL's variable with --service,")
-        terminal.line('or declare its effect as a function: [effects.email] with function = "mail.send"')
-        return INCONCLUSIVE
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(draft_contract(found))
+        with path.open("w" if is_ours else "x", encoding="utf-8") as file:
+            file.write(draft.text)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    effects, steps = count(len(first_writes(found)), "likely effect"), count(len(found.steps), "model step")
-    terminal.line(f"Wrote {path}, with {effects} and {steps}.")
-    terminal.line("Read it, then run:  ", (f"indoubt check {path}", "cyan"))
-    return 0
+    _show(draft, path, terminal)
+    return INCONCLUSIVE if draft.causes else 0
 
 
-def _show_problems(found: Discovery, terminal: Terminal) -> None:
-    events, attempts = found.outcome.events, found.outcome.observations.attempts
-    notes = [f"the guard blocked {event.target}" for event in events if isinstance(event, Blocked)]
-    notes += [event.problem for event in events if isinstance(event, Unserved)]
-    if isinstance(end := events[-1], RunEnd) and end.detail:
-        notes.append(end.detail)
-    if outside := next((each.path for each in attempts if isinstance(each, PrivateWrite)), None):
-        notes.append(f"the agent writes outside its folder, to {outside}. That went to a private layer")
-    if hidden := found.contract.agent.hide:
-        notes.append(f"saved state makes the agent skip work, so each run starts without {' and '.join(hidden)}")
-    if is_no_op(events) and (suspicion := describe_outside_reads(found.outcome)):
-        notes.append(suspicion)
-    for note in notes:
+def _show(draft: Draft, path: Path, terminal: Terminal) -> None:
+    for cause in draft.causes:
+        terminal.paragraph("Problem: ", cause.words, indent="")
+        terminal.show_agent_output(cause.output)
+    for note in draft.notes:
         terminal.line(("Note: ", "bold"), note)
-    if not any(isinstance(event, WorkerExit) and event.code == 0 for event in events):
-        terminal.show_agent_output(found.outcome.output)
+    if draft.causes:
+        terminal.line(f"Wrote {path} as far as the run got. Mend that and run `indoubt init` again, or edit the draft.")
+        return
+    effects = draft.tables["effects"]
+    terminal.line(f"Wrote {path}, and a clean run of it works. It has {count(len(effects), 'effect')}:")
+    for name, effect in effects.items():
+        terminal.line(f"  {name}: {effect.get('request') or effect.get('tool') or 'mail'}, at {effect['service']}")
+    terminal.line("Read it, then run:  ", (f"indoubt check {path}", "cyan"))
+
+
+def _ask_about_keys(draft: Draft) -> None:
+    for service, (header, argument) in draft.unconfirmed_keys.items():
+        question = (
+            f"The agent sends {service} its {header or argument}. Do that service's docs say that it drops a repeat?"
+        )
+        try:
+            answer = input(f"{question} [yes/no/Enter if unsure] ").strip().lower()
+        except EOFError:
+            return
+        if answer in ("y", "yes"):
+            draft.tables["services"][service] |= {"key_header": header} if header else {"key_argument": argument}
+        elif answer in ("n", "no"):
+            draft.tables["services"][service]["key_header"] = False
+        else:
+            continue
+        for effect in draft.tables["effects"].values():
+            if effect["service"] == service:
+                effect.pop("unconfirmed_key", None)
+
+
+def _piped_input() -> str | None:
+    if sys.stdin is None or sys.stdin.isatty() or not select.select([sys.stdin], [], [], STDIN_PATIENCE_SECONDS)[0]:
+        return None
+    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+    if len(data) > MAX_STDIN_BYTES:
+        raise InputError(f"stdin: more than the limit of {MAX_STDIN_BYTES // 2**20} MiB; have the agent read a file")
+    try:
+        return data.decode() or None
+    except UnicodeDecodeError as error:
+        raise InputError(f"stdin: byte {error.start} is not UTF-8 text; have the agent read a file") from None
 
 
 def _recording(args: Namespace) -> Recording | None:

@@ -31,6 +31,9 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="VARIABLE",
         help="check the command after -- without a contract; VARIABLE receives a stand-in's URL",
     )
+    check.add_argument(
+        "--key-header", metavar="NAME", help="with --service: the idempotency header that it honours, or false"
+    )
     check.add_argument("--depth", type=at_least(0), default=2, metavar="N", help="most faults in a run (default: 2)")
     check.add_argument("--max-runs", type=at_least(2), default=2000, metavar="N", help="most runs (default: 2000)")
     check.add_argument("--jobs", type=at_least(1), metavar="N", help="runs at once (default: enough for all cores)")
@@ -57,7 +60,11 @@ def build_parser() -> argparse.ArgumentParser:
     grade = add("grade", "check:grade_history", "judge a stored history again, running nothing")
     grade.add_argument("history", metavar="HISTORY_FILE")
 
-    init = add("init", "init:init", "watch the command after -- under the guard, and write a contract for it")
+    init = add(
+        "init",
+        "init:init",
+        "watch the command after -- under the guard, and write a contract for it; join steps with --then",
+    )
     init.add_argument(
         "--service", action="append", default=[], metavar="VARIABLE", help="one that holds a service's URL"
     )

@@ -66,6 +66,7 @@ class Event(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 class WorkerStart(Event, tag="worker.start"):
     pid: int
     pause: float = 0.0  # the restart delay that the virtual clock added; it does not count against a deadline
+    step: int = 0  # which of the job's commands it runs
     is_subgraph: bool = False  # started inside the worker, rather than being one
 
 
@@ -136,6 +137,7 @@ class WorkerExit(Event, tag="worker.exit"):
     code: int
     error: str | None = None  # the exception's type alone, since its message may quote a secret
     leftover_processes: int = 0
+    has_next_step: bool = False  # it has done its part of the job, and another command follows
     answer: int | None = None  # the status with which a server answered its trigger
 
 
@@ -211,7 +213,7 @@ class ModelRequest(Event, tag="model.request"):
 
 class ModelReply(Event, tag="model.reply"):
     request: int
-    action: Literal["call", "say", "give_up"]
+    action: Literal["call", "say", "give_up", "refuse"]
     tools: list[str] = []
 
 

@@ -57,6 +57,7 @@ Code = Literal[
     "REVOCATION_REGISTRY",
     "QUEUE_MISMATCH",
 ]
+LEDGER_MENDS = ("DUPLICATE_EFFECT", "FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY", "BUDGET_EXCEEDED")
 Skip = Literal["same_state", "rejoined"]
 WORST_FIRST: tuple[Verdict, ...] = ("unrecoverable", "inconclusive", "contained_failure", "recovered")
 
@@ -88,6 +89,8 @@ class Finding(Violation, kw_only=True):
     history: History
     runs: int = 1
     flaky: bool = False
+    line: str | None = None  # the user's own, at the site
+    patch: str | None = None  # a unified diff of the user's code
     schedule_file: str | None = None
     history_file: str | None = None
     replay: str | None = None

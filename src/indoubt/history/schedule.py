@@ -59,6 +59,7 @@ class Origin(Struct, omit_defaults=True):
     folder: str | None = None  # this and the rest describe a check without a contract
     command: list[str] = []
     services: list[str] = []
+    key_header: str | bool | None = None
 
 
 class ScheduleFile(Struct, kw_only=True):

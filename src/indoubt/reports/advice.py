@@ -1,12 +1,13 @@
 """The usual fix for each kind of finding."""
 
 import json
-from itertools import pairwise
+import keyword
+import re
 
 from indoubt.common.sdk_retries import RETRYING_SDKS
 from indoubt.history.events import HttpRequest, Outbound
 from indoubt.history.record import EffectTerms
-from indoubt.history.report import Code, Finding
+from indoubt.history.report import LEDGER_MENDS, Code, Finding
 
 FIXES: dict[Code, str] = {
     "DUPLICATE_EFFECT": (
@@ -44,8 +45,6 @@ _KEY_FIX = (
 )
 _FALLBACK_FIX = "An error does not mean that nothing happened. Fall back only after a definite refusal."
 
-_LEDGER_FIXES = ("DUPLICATE_EFFECT", "FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY", "BUDGET_EXCEEDED")
-
 EXIT_CODE_NOTE = (
     "This rests on the exit code or HTTP status, which any supervisor takes for success. If the agent knows more, "
     'have it say {"status": "unknown"} or "failed", or declare what it says:\n'
@@ -59,17 +58,44 @@ def fix_for(finding: Finding) -> str:
 
 
 def _with_the_ledger(finding: Finding) -> list[str]:
-    effect = finding.history.contract.effects.get(finding.effect or "")
-    if finding.code not in _LEDGER_FIXES or finding.effect is None or effect is None:
+    effect, provenance = finding.history.contract.effects.get(finding.effect or ""), finding.history.provenance
+    if finding.patch is not None:
+        return _patch(finding.patch, effect or EffectTerms())
+    is_python = finding.site or provenance is None or any(name.endswith(".py") for name in provenance.sources)
+    if finding.code not in LEDGER_MENDS or finding.effect is None or effect is None or not is_python:
         return []
-    key = ":".join([finding.effect, *(f"{{{field}}}" for field in effect.identity or ())])
+    name, fields = _as_name(finding.effect), list(dict.fromkeys(map(_as_name, effect.identity or ["job_id"])))
+    key = ":".join([name, *(f"{{{field}}}" for field in fields)])
     options = [f"key={json.dumps(key)}"]
     options += ["replay_safe=True"] * effect.honours_keys
-    options += [f"reconcile=find_{finding.effect}"] * effect.has_lookup
+    options += [f"reconcile=find_{name}"] * effect.has_lookup
     options += [f"settle={effect.settle:g}"] if effect.has_lookup and effect.settle else []
     options += [f"max_attempts={effect.max_attempts}"] if effect.max_attempts else []
     duties = ["send current().key as the idempotency key"] * effect.honours_keys + ["report InDoubt as unknown"]
-    return [f"With indoubt's ledger, {' and '.join(duties)}:", f"  @ledger.effect({', '.join(options)})"]
+    return [
+        f"With indoubt's ledger, move the call into a function of its own, {' and '.join(duties)}:",
+        f"  @ledger.effect({', '.join(options)})",
+        f"  def {name}({', '.join(fields)}): ...",
+    ]
+
+
+def _patch(patch: str, effect: EffectTerms) -> list[str]:
+    lines = [f"  {line}" for line in patch.splitlines()]
+    if "@ledger.effect" not in "".join(line for line in lines if line.startswith("  +")):
+        return ["This change does that:", *lines]
+    lines.insert(0, "With indoubt's ledger, this change sends it at most once. Report InDoubt as unknown.")
+    if re.search(r'key="\w*"', patch):
+        lines.append("Add the job's own id to that key, or only the first job will ever act.")
+    if effect.honours_keys:
+        lines.append(
+            "To have doubt settle itself, send current().key as the idempotency key, and add replay_safe=True."
+        )
+    return lines
+
+
+def _as_name(text: str) -> str:
+    name = re.sub(r"\W+", "_", text).strip("_").lower() or "field"
+    return f"the_{name}" if keyword.iskeyword(name) or not name.isidentifier() else name
 
 
 def _attempts(finding: Finding) -> list[Outbound]:
@@ -85,13 +111,12 @@ def _sdk_retries(finding: Finding) -> list[str]:
     """A retry inside one call of the SDK is hidden from the agent's code, and so from a ledger."""
     if finding.code not in ("DUPLICATE_EFFECT", "BUDGET_EXCEEDED"):
         return []
-    for first, second in pairwise(_attempts(finding)):
-        is_resent = (first.actor, first.digest, first.key) == (second.actor, second.digest, second.key)
-        if is_resent and isinstance(second, HttpRequest) and second.sdk in RETRYING_SDKS:
+    for attempt in _attempts(finding):
+        if isinstance(attempt, HttpRequest) and attempt.key is None and attempt.sdk in RETRYING_SDKS:
             return [
-                f"{second.sdk} sends a write again by itself, inside one call, where neither your code nor a ledger "
+                f"{attempt.sdk} sends a write again by itself, inside one call, where neither your code nor a ledger "
                 "can see it. Turn that off, if you have not:",
-                f"  {RETRYING_SDKS[second.sdk].switch}",
+                f"  {RETRYING_SDKS[attempt.sdk].switch}",
             ]
     return []
 

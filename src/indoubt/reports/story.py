@@ -41,6 +41,16 @@ _PLAIN = {
     "worker.wake": "wakes, and goes on",
     "ledger.tables": "is compared with its log",
 }
+_EVENTS = {
+    "http.request": "request",
+    "smtp.message": "mail",
+    "tool.call": "tool call",
+    "model.request": "model call",
+    "worker.start": "start",
+    "worker.resume": "restart",
+    "checkpoint.write": "checkpoint",
+}
+_KINDS = {"reset": "dropped connection", "late_commit": "write that lands late", "stream_cut": "cut stream"}
 _ENDINGS = {
     "exit": "the run ends",
     "no_restarts_left": "no restart is left",
@@ -93,6 +103,8 @@ def describe_event(event: AnyEvent, history: History) -> str:
             return " ".join(filter(None, (entry.step, entry.key or f"job {entry.job}", entry.status, entry.reason)))
         case Note():
             return " ".join(filter(None, ("notes", event.note, event.node, event.operation, event.job)))
+        case WorkerStart() if getattr(history.events[event.seq - 2], "has_next_step", False):
+            return f"starts step {event.step + 1}"
         case WorkerStart():
             return "starts" if event.seq == 1 else "starts again, with nothing in memory"
         case WorkerExit() if event.answer:
@@ -123,6 +135,8 @@ def describe_event(event: AnyEvent, history: History) -> str:
             return f"answers {event.status}"
         case ModelRequest():
             return "asks the model"
+        case ModelReply(action="refuse"):
+            return "answers 400, because a tool call and its result do not pair up"
         case ModelReply():
             return {"call": f"calls {', '.join(event.tools)}", "say": "answers", "give_up": "gives up"}[event.action]
         case FaultFired():
@@ -150,6 +164,6 @@ def describe_schedule(schedule: Schedule) -> str:
 def _describe_fault(fault: Fault) -> str:
     if fault.event == "worker.exit":
         return "redelivery after finishing"
-    target = fault.effect or fault.route or fault.tool or fault.branch or fault.event
-    kind = str(fault.status) if fault.status else fault.kind.replace("_", " ")
+    target = fault.effect or fault.route or fault.tool or fault.branch or _EVENTS.get(fault.event, fault.event)
+    kind = f"error {fault.status}" if fault.status else _KINDS.get(fault.kind, fault.kind.replace("_", " "))
     return f"{kind} {fault.phase or 'at'} {describe_identity(target, fault.identity or {})} #{fault.ordinal}"

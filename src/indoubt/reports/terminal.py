@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -12,12 +13,14 @@ from rich.text import Text
 from indoubt.common.text import count, one_line, printable
 from indoubt.history.events import AnyEvent, FaultFired
 from indoubt.history.record import History
-from indoubt.history.report import Finding, Remark, Report
+from indoubt.history.report import Finding, Remark, Report, Violation
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
 from indoubt.reports.summary import skips
 
 MAX_REMARKS = 8
+PIPE_PROGRESS_SECONDS = 3.0
+USUAL_OUTPUT_LINES, MAX_OUTPUT_LINES = 12, 60
 
 _STYLES = {"recovered": "green", "contained_failure": "yellow", "unrecoverable": "red", "inconclusive": "magenta"}
 _HEADINGS = {
@@ -36,7 +39,7 @@ class Terminal:
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
         self._console.print(Text.assemble(*((printable(text), style) for text, style in styled)))
 
-    def show_report(self, report: Report, *, timeline: bool = False) -> None:
+    def show_report(self, report: Report, *, timeline: bool = False, matrix: bool = False) -> None:
         if timeline and report.history is not None:
             self.line(("Timeline: ", "bold"), describe_schedule(report.history.schedule))
             self._events(report.history.events, report.history, {finding.seq for finding in report.findings})
@@ -50,19 +53,29 @@ class Terminal:
             self.line(f"{len(remarks) - MAX_REMARKS} more such remarks are in report.json.\n")
         self.show_agent_output(report.agent_output)
         for note in report.notes:
-            self._paragraph("Note: ", note, indent="")
-        self._fault_matrix(report)
+            self.paragraph("Note: ", note, indent="")
+        if matrix:
+            self._fault_matrix(report)
         self._summary(report)
 
     def show_agent_output(self, output: str) -> None:
-        if lines := output.strip().splitlines()[-12:]:
+        if lines := output.strip().splitlines()[-_lines_worth_showing(output) :]:
             self.line(("The agent's last output:", "bold"))
             self.line("".join(f"  | {line[:300]}\n" for line in lines))
 
     @contextmanager
+    def status(self, *, is_wanted: bool) -> Iterator[Callable[[str], None]]:
+        """One line that is replaced as the work goes on. A pipe gets none."""
+        if not (is_wanted and self._console.is_terminal):
+            yield lambda _: None
+            return
+        with self._console.status("") as status:
+            yield status.update
+
+    @contextmanager
     def progress(self) -> Iterator[Callable[[int, int, int], None]]:
         if not self._console.is_terminal:
-            yield lambda *_: None
+            yield self._progress_in_lines()
             return
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -76,6 +89,21 @@ class Terminal:
 
             yield update
 
+    def announce(self, violation: Violation) -> None:
+        """As soon as it is found. The report that follows has the whole of it."""
+        self.line(("Found ", "bold"), (violation.code, "bold red"), f": {one_line(violation.message)}")
+
+    def _progress_in_lines(self) -> Callable[[int, int, int], None]:
+        due = time.monotonic() + PIPE_PROGRESS_SECONDS
+
+        def update(depth: int, finished: int, total: int) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + PIPE_PROGRESS_SECONDS
+                self.line(f"Depth {depth}: {finished:,} of {count(total, 'run')}")
+
+        return update
+
     def _finding(self, finding: Finding, *, with_story: bool) -> None:
         self.line((finding.code, "bold red"), "  ", (one_line(finding.message), "bold"))
         if with_story:
@@ -85,18 +113,20 @@ class Terminal:
             self.line()
         if finding.site:
             self.line(("  Where:  ", "bold"), one_line(finding.site))
-        self._paragraph("Fix:    ", fix_for(finding))
+        if finding.line:
+            self.line(" " * 12, one_line(finding.line)[:300])
+        self.paragraph("Fix:    ", fix_for(finding))
         if finding.rests_on_exit_code:
-            self._paragraph("Note:   ", EXIT_CODE_NOTE)
+            self.paragraph("Note:   ", EXIT_CODE_NOTE)
         if finding.flaky:
-            self._paragraph("Note:   ", FLAKY_NOTE)
+            self.paragraph("Note:   ", FLAKY_NOTE)
         self._replay(finding)
 
     def _remark(self, remark: Remark) -> None:
         style = "bold magenta" if remark.kind == "inconclusive" else "bold yellow"
-        self.line((f"{_HEADINGS[remark.kind]} ({count(remark.runs, 'run')})", style))
+        self.line((_HEADINGS[remark.kind] + (f" ({count(remark.runs, 'run')})" if remark.runs else ""), style))
         starts_with_key = "." in remark.message.partition(" ")[0]
-        self._paragraph("", remark.message if starts_with_key else remark.message[:1].upper() + remark.message[1:])
+        self.paragraph("", remark.message if starts_with_key else remark.message[:1].upper() + remark.message[1:])
         if remark.schedule.faults:
             self.line(f"  First seen with: {one_line(describe_schedule(remark.schedule))}")
         self._replay(remark)
@@ -115,7 +145,7 @@ class Terminal:
             mark = "  <- breaks the rule" if event.seq in broken else ""
             self.line((f"  {event.time:8.2f}s  ", "dim"), (words + mark, style))
 
-    def _paragraph(self, label: str, text: str, indent: str = "  ") -> None:
+    def paragraph(self, label: str, text: str, indent: str = "  ") -> None:
         """Prose is wrapped. An indented line is something to copy, and stays whole."""
         width = max(40, min(self._console.width, 110) - len(indent + label))
         lines = [
@@ -170,6 +200,12 @@ class Terminal:
             "inconclusive": "This is not a pass.",
         }[report.verdict]
         self.line((f"Verdict: {report.verdict}.", f"bold {_STYLES[report.verdict]}"), f" {meaning}")
+
+
+def _lines_worth_showing(output: str) -> int:
+    """The last traceback, whole unless it is very long."""
+    _, heading, rest = output.strip().rpartition("Traceback (most recent call last):")
+    return min(max(len(rest.splitlines()) if heading else 0, USUAL_OUTPUT_LINES), MAX_OUTPUT_LINES)
 
 
 def render_plain(report: Report) -> str:

@@ -1,11 +1,12 @@
 """What a user can choose about a check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
 from indoubt.history.events import AnyEvent
+from indoubt.history.report import Violation
 from indoubt.history.schedule import Schedule
 
 Pruning = Literal["sound", "likely", "none"]
@@ -41,3 +42,4 @@ class Options:
     keep_payloads: bool = False
     program: str | None = None
     watcher: Watcher | None = None
+    on_finding: Callable[[Violation], None] | None = None  # for the first of each kind, as it is found

@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from indoubt.history.events import AnyEvent
@@ -94,6 +95,7 @@ class RunContext:
     helpers: Helpers
     cleanup: ExitStack
     tls: Callable[[], ssl.SSLContext] | None
+    unix_time: Callable[[], float]  # as the agent reads it
     site_of: Callable[[int], str | None]  # the user's line behind a client's port
     submit: Callable[["Boundary", str, Caller, Callable[[], Call]], None]
     report_unserved: Callable[[str, str], None]
@@ -110,13 +112,18 @@ class Boundary:
     CALL_TYPES: ClassVar[tuple[CallType, ...]] = ()
 
     @classmethod
-    def read_table(cls, table: object) -> Any:
+    def read_table(cls, table: object, folder: Path) -> Any:
         """Raises InputError."""
         raise NotImplementedError
 
     @classmethod
     def read_effect(cls, effect: Effect, place: str) -> Effect:
         """Raises InputError."""
+        return effect
+
+    @classmethod
+    def complete_effect(cls, effect: Effect, contract: Contract) -> Effect:
+        """With what its service's table, or its profile, says of it."""
         return effect
 
     @classmethod

@@ -1,13 +1,15 @@
 """What every kind of service does with a write: name it, recognise its key, and commit it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from indoubt.common.inputs import suggest
-from indoubt.history.events import Commit, Identity, Outbound
+from indoubt.history.events import Commit, Identity, Outbound, Unserved
 from indoubt.tester.boundaries.base import RunContext
 from indoubt.tester.boundaries.learning import ObservedWrite
-from indoubt.tester.boundaries.payload import Payload, digest, field_text, fill, leaves
+from indoubt.tester.boundaries.payload import Payload, digest, field_text, leaves
 from indoubt.tester.boundaries.records import Record, Records
+from indoubt.tester.boundaries.templates import fill
 from indoubt.tester.contract.model import Effect, seconds
 from indoubt.tester.errors import UnservedError
 
@@ -54,14 +56,16 @@ class EffectStore:
     def listed_by(self, route: str) -> list[str]:
         return [name for name, effect in self.effects.items() if effect.lookup == route]
 
-    def describe_write(self, event: Outbound, payload: Payload, key: str | None = None) -> Write:
-        """Fill in the event. `key` is what came in a header."""
+    def describe_write(
+        self, event: Outbound, payload: Payload, key: str | None = None, key_argument: str | None = None
+    ) -> Write:
+        """Fill in the event. `key` is what came in a header, and `key_argument` stands in for the effect's own."""
         name, effect = self.effect_for(event.route) or (self.implicit_name(event.route), _UNDECLARED)
-        if effect.key_argument is not None:
-            key = None if payload.get(effect.key_argument, "") is None else field_text(payload, effect.key_argument)
-            payload = {field: value for field, value in payload.items() if field != effect.key_argument}
+        if argument := effect.key_argument or key_argument:
+            key = None if payload.get(argument, "") is None else field_text(payload, argument)
+            payload = {field: value for field, value in payload.items() if field != argument}
         fields = dict(leaves(payload))
-        self.context.observations.writes.append(ObservedWrite(name, fields, key))
+        self.context.observations.writes.append(ObservedWrite(name, fields, key, event))
         if name in self.effects or self.all_writes_count:
             event.role, event.effects = "write", [name]
         else:
@@ -77,16 +81,23 @@ class EffectStore:
         declared = [field for name in effects if name in self.effects for field in self.effects[name].identity or ()]
         event.role, event.effects, event.identity = "lookup", effects, _present(query, declared)
 
+    def report_doubt(self, problem: str) -> None:
+        """The run goes on, and proves nothing."""
+        self.context.journal.record(Unserved(problem), self.service)
+
     def earlier(self, write: Write) -> Record | None:
         record, lifetime = self.records.by_key.get((write.name, write.key)), seconds(write.effect.key_lifetime)
         return None if record and lifetime and write.event.time > record.time + lifetime else record
 
-    def commit(self, write: Write, given_id: str | None = None) -> Record:
+    def commit(self, write: Write, given_id: str | None = None, spell: Callable[[str], str] | None = None) -> Record:
+        """`spell` gives an id as the service writes it. Claims list the id that the agent saw."""
         label = write.name if write.name in self.effects else "record"
         record = self.records.add(label, write.event, write.name, write.payload, write.key, given_id)
         spelling = write.effect.reply.get(write.effect.id_field) if isinstance(write.effect.reply, dict) else None
         if given_id is None and isinstance(spelling, str) and "{id}" in spelling:
-            self.records.rename(record, fill(spelling, record.shown()))  # claims list the id that the agent saw
+            self.records.rename(record, fill(spelling, record.shown()))
+        elif spell is not None and spell(record.id) not in self.records.by_id:
+            self.records.rename(record, spell(record.id))
         record.time = self.context.journal.record(Commit(write.event.seq, record.id), self.service).time
         return record
 

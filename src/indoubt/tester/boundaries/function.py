@@ -9,9 +9,10 @@ from indoubt.history.events import AnyEvent, ToolCall, ToolReply
 from indoubt.history.schedule import Fault
 from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
-from indoubt.tester.boundaries.payload import Payload, digest, fill
+from indoubt.tester.boundaries.payload import Payload, digest
 from indoubt.tester.boundaries.probe_caller import ProbeCaller
 from indoubt.tester.boundaries.records import Records
+from indoubt.tester.boundaries.templates import fill
 from indoubt.tester.contract.model import Contract, Effect, Workflow, seconds
 from indoubt.tester.contract.values import DOTTED_PATH
 from indoubt.tester.engine.calls import Answer, Call

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from indoubt.history.events import Outbound
 from indoubt.tester.sandbox.attempts import Attempt
 
 
@@ -14,6 +15,13 @@ class ObservedWrite:
     effect: str
     fields: dict[str, object]
     key: str | None
+    event: Outbound
+    path: str = ""
+    unconfirmed_key: tuple[str | None, str | None] | None = None  # its header or argument, if nobody vouches for it
+    # From a profile.
+    name: str | None = None
+    identity: list[str] = field(default_factory=list)
+    is_repeatable: bool = False
 
 
 @dataclass
@@ -22,9 +30,15 @@ class Observations:
 
     writes: list[ObservedWrite] = field(default_factory=list)
     tool_results: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    tool_words: dict[str, set[str]] = field(default_factory=dict)  # that all of a tool's results have
+    last_results: dict[str, tuple[str, bool]] = field(default_factory=dict)  # each tool's, and whether it is flagged
     tool_schemas: dict[str, Any] = field(default_factory=dict)
     relays: set[str] = field(default_factory=set)
     guessed_reads: set[str] = field(default_factory=set)
+    empty_lists: list[tuple[str, str]] = field(default_factory=list)  # each service, and its kind of object
+    profiles: dict[str, str] = field(default_factory=dict)  # by service
+    has_asked_model: bool = False
+    has_read_stdin: bool = False
     has_handshake: bool = False
     hooks: set[str] = field(default_factory=set)
     sources: set[str] = field(default_factory=set)
@@ -39,4 +53,5 @@ class Calibration:
 
     volatile_fields: dict[str, frozenset[str]] = field(default_factory=dict)
     good_results: dict[str, set[str]] | None = None
+    good_words: dict[str, set[str]] = field(default_factory=dict)
     relays: frozenset[str] = frozenset()

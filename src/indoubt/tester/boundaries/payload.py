@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
 
 from indoubt.history.schedule import as_text
+from indoubt.tester.boundaries.wording import as_first_worded
 from indoubt.tester.errors import UnservedError
 from indoubt.tester.net.http_server import Request
 
@@ -16,13 +18,11 @@ MAX_NESTING = 100
 
 MISSING = object()
 
-_PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
-
 Payload = dict[str, Any]
 
 
 def read_payload(request: Request) -> Payload:
-    return _read_form(request.query) | _read_body(request)
+    return read_form(request.query) | _read_body(request)
 
 
 def digest(value: object) -> str:
@@ -37,9 +37,12 @@ def field_text(payload: Payload, name: str) -> str | None:
 
 def field_value(payload: Payload, name: str) -> Any:
     value: Any = payload
-    for part in [name] if name in payload else name.split("."):
+    for part in [name] if isinstance(payload, dict) and name in payload else name.split("."):
         if isinstance(value, dict) and part in value:
             value = value[part]
+        elif isinstance(value, list) and part == "*":
+            rest = name.partition("*.")[2]
+            return [found for each in value if (found := field_value(each, rest)) is not MISSING] or MISSING
         elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
             value = value[int(part)]
         else:
@@ -47,28 +50,17 @@ def field_value(payload: Payload, name: str) -> Any:
     return value
 
 
-def fill(template: Any, fields: Payload) -> Any:
-    """A text that is just "{name}" becomes that field, whatever its type. Inside other text it is spelt out."""
-    if isinstance(template, dict):
-        return {name: fill(inner, fields) for name, inner in template.items()}
-    if isinstance(template, list):
-        return [fill(inner, fields) for inner in template]
-    if not isinstance(template, str):
-        return template
-    if whole := _PLACEHOLDER.fullmatch(template):
-        value = field_value(fields, whole[1])
-        return None if value is MISSING else value
-    return _PLACEHOLDER.sub(lambda found: field_text(fields, found[1]) or "", template)
-
-
 def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
     if depth > MAX_NESTING:
         raise UnservedError(f"the agent sent a payload nested deeper than the limit of {MAX_NESTING}")
+    if isinstance(value, str) and value.startswith(("{", "[")):  # a queue's message, say, is JSON inside JSON
+        with suppress(msgspec.DecodeError, RecursionError):
+            value = msgspec.json.decode(value)
     if isinstance(value, dict | list) and value:
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(inner, f"{path}.{name}" if path else str(name), depth + 1)
     else:
-        yield path, value
+        yield path, as_first_worded(value) if isinstance(value, str) else value
 
 
 def _read_body(request: Request) -> Payload:
@@ -89,11 +81,11 @@ def _read_body(request: Request) -> Payload:
     if kind.lower().startswith("multipart/"):
         return _read_multipart(kind, request.body)
     if b"=" in request.body and ("form-urlencoded" in kind.lower() or not kind):
-        return _read_form(request.body.decode(errors="backslashreplace"))
+        return read_form(request.body.decode(errors="backslashreplace"))
     return {"body": request.body.decode(errors="backslashreplace")}
 
 
-def _read_form(text: str) -> Payload:
+def read_form(text: str) -> Payload:
     return _nest(parse_qsl(text, keep_blank_values=True, errors="backslashreplace"))
 
 

@@ -3,6 +3,7 @@
 import re
 import ssl
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -13,12 +14,12 @@ from indoubt.history.events import AnyEvent, SmtpMessage, SmtpReply
 from indoubt.history.schedule import Fault
 from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
-from indoubt.tester.boundaries.payload import Payload, digest
+from indoubt.tester.boundaries.mail_payload import read_mail
+from indoubt.tester.boundaries.payload import Payload
 from indoubt.tester.boundaries.records import Records
 from indoubt.tester.contract.model import Contract, Effect, seconds
 from indoubt.tester.contract.values import VARIABLE, read_named
 from indoubt.tester.engine.calls import Answer, Call
-from indoubt.tester.errors import UnservedError
 from indoubt.tester.faults import CallType, Sees
 from indoubt.tester.net.dns import is_local
 from indoubt.tester.net.endpoints import LOCALHOST, Endpoint
@@ -59,7 +60,7 @@ class SmtpBoundary(Boundary):
     CALL_TYPES = (_MESSAGE,)
 
     @classmethod
-    def read_table(cls, table: object) -> dict[str, MailServer]:
+    def read_table(cls, table: object, folder: Path) -> dict[str, MailServer]:
         servers = read_named(MailServer, cls.TABLE, table)
         return {name: _normalise(server, f"smtp.{name}") for name, server in servers.items()}
 
@@ -325,22 +326,4 @@ def _normalise(server: MailServer, place: str) -> MailServer:
 
 
 def _read_mail(sender: str, recipients: list[str], content: bytes) -> Payload:
-    """What its reader would see. The date, the Message-ID and the MIME boundaries are new on every attempt."""
-    import email.policy  # most checks never need it
-
-    payload: Payload = {"from": sender, "to": ", ".join(sorted({recipient.lower() for recipient in recipients}))}
-    try:
-        message = email.message_from_bytes(content, policy=email.policy.default)
-        payload["subject"] = str(message.get("subject", "")).encode(errors="backslashreplace").decode()
-        for part in message.walk():
-            if not isinstance(body := part.get_payload(decode=True), bytes):
-                continue
-            name = {"text/plain": "text", "text/html": "html"}.get(part.get_content_type())
-            text = body.decode(errors="backslashreplace")
-            if name is None or name in payload or part.is_attachment():
-                payload.setdefault("attachments", []).append(digest(text))
-            else:
-                payload[name] = text.replace("\r\n", "\n").strip()
-    except (ValueError, LookupError, AttributeError, RecursionError) as error:
-        raise UnservedError(f"the agent sent a message that cannot be read: {type(error).__name__}") from None
-    return payload
+    return {"from": sender, "to": ", ".join(sorted({each.lower() for each in recipients})), **read_mail(content)}

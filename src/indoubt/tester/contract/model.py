@@ -12,6 +12,9 @@ from indoubt.common.durations import parse_duration
 from indoubt.history.record import EffectTerms, Expected, Terms, WorkflowTerms
 from indoubt.history.schedule import as_text
 
+MAX_STDIN_BYTES = 2**20  # the most that a pipe can be made to hold
+MAX_STEPS = 100
+
 Duration = Annotated[str | float | None, Meta(examples=['"30s"'])]
 Pattern = Annotated[str | None, Meta(examples=["'^Refunded '"])]
 
@@ -31,6 +34,8 @@ class Trigger(Struct, frozen=True, kw_only=True):
 
 class Agent(Struct, frozen=True, kw_only=True):
     command: Annotated[list[str], Meta(min_length=1, examples=['["python", "agent.py"]'])]
+    then: Annotated[list[Annotated[list[str], Meta(min_length=1)]], Meta(examples=['[["python", "approve.py"]]'])] = []
+    stdin: Annotated[str | None, Meta(examples=['"Refund order A-17\\n"'])] = None
     restarts: Annotated[int, Meta(ge=0, le=100, examples=["2"])] = 2
     redeliver: Annotated[bool, Meta(examples=["true"])] = True
     files: Annotated[list[str], Meta(examples=['["prompts/*"]'])] = []
@@ -55,6 +60,7 @@ class Effect(Struct, frozen=True, kw_only=True):
     expect: Annotated[list[dict[str, Any]] | None, Meta(examples=['[{ order = "A-17" }]'])] = None
     instead_of: Annotated[str | None, Meta(examples=['"voucher"'])] = None
     key_argument: Annotated[str | None, Meta(examples=['"idempotency_key"'])] = None
+    unconfirmed_key: Annotated[bool, Meta(examples=["true"])] = False
     status: Annotated[Annotated[int, Meta(ge=200, le=299)] | None, Meta(examples=["200"])] = None
     reply: Any = None
     lookup_reply: Any = None

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE")
 SAFE_METHODS = METHODS[:3]
 
-_PART = re.compile(r"\{([A-Za-z_]\w*)\}")
+_PART = re.compile(r"\{([A-Za-z_]\w*\+?)\}")  # with a plus, it may span segments
 
 
 def normalise_route(text: str) -> str:
@@ -17,7 +17,7 @@ def normalise_route(text: str) -> str:
     method, path = words
     if "?" in path:
         raise ValueError(f"{text!r} has a query; give the path alone, since any query matches")
-    names = _PART.findall(path)
+    names = [name.removesuffix("+") for name in _PART.findall(path)]
     if len(set(names)) != len(names) or re.search(r"[{}]", _PART.sub("", path)):
         raise ValueError(f"{text!r} has a bad or repeated part; write parts like /orders/{{order}}")
     return f"{method.upper()} {path.rstrip('/') or '/'}"
@@ -32,6 +32,8 @@ def match_route(route: str, method: str, path: str) -> dict[str, str] | None:
 @functools.lru_cache(maxsize=1024)
 def _pattern(route: str) -> re.Pattern[str]:
     pieces = _PART.split(route)
-    return re.compile(
-        "".join(f"(?P<{piece}>[^/]+)" if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
-    )
+    return re.compile("".join(_group(piece) if index % 2 else re.escape(piece) for index, piece in enumerate(pieces)))
+
+
+def _group(part: str) -> str:
+    return f"(?P<{part[:-1]}>.+)" if part.endswith("+") else f"(?P<{part}>[^/]+)"

@@ -14,6 +14,7 @@ MAX_SERVICES = 100
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 DOTTED_PATH = re.compile(r"\w+(\.\w+)+")
 
+_HOST = re.compile(r"([a-z0-9-]+\.)+[a-z][a-z0-9-]*(:[1-9]\d{0,4})?|localhost:[1-9]\d{0,4}")
 _Entry = TypeVar("_Entry", bound=Struct)
 
 
@@ -48,7 +49,7 @@ def check_local_url(url: str) -> None:
 
 
 def normalise_host(host: str | None) -> str | None:
-    if host is not None and not re.fullmatch(r"([a-z0-9-]+\.)+[a-z][a-z0-9-]*(:[1-9]\d{0,3})?", host.lower()):
+    if host is not None and not _HOST.fullmatch(host.lower()):
         raise ValueError(f'{host!r} is not a host name; write it like "api.shop.test", with no scheme or path')
     return host and host.lower().removesuffix(":443")
 

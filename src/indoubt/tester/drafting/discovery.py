@@ -1,107 +1,87 @@
 """`init`'s guarded runs. Each shows what the agent reaches for next, and the one after it has a stand-in for that."""
 
 import copy
-import functools
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from indoubt.history.events import AnyEvent, HttpRequest, WorkerExit
+from indoubt.history.events import WorkerExit
 from indoubt.history.schedule import Schedule
-from indoubt.tester.boundaries.http.boundary import services_of
-from indoubt.tester.boundaries.model.boundary import MODEL, dialect_of
-from indoubt.tester.boundaries.model.table import Step
-from indoubt.tester.contract.model import Contract
-from indoubt.tester.drafting.model_author import ModelAuthor, Recording
-from indoubt.tester.drafting.variables import Tables, add_entry, tables_for_variables
+from indoubt.tester.boundaries.model.boundary import MODEL
+from indoubt.tester.drafting.learning import Discovery, with_what_it_reached
+from indoubt.tester.drafting.model_author import ModelAuthor
+from indoubt.tester.drafting.recording import Recording
+from indoubt.tester.drafting.variables import Project, Tables, tables_for_variables
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.saved_state import find_saved_state, is_no_op
 from indoubt.tester.inputs.contract_file import read_tables
 from indoubt.tester.options import Options
-from indoubt.tester.runner.guard_reports import entry_for
-from indoubt.tester.runner.plan import Plan, RunOutcome
+from indoubt.tester.runner.plan import Plan
 from indoubt.tester.runner.setup import Setup
-from indoubt.tester.sandbox.attempts import BlockedAddress, UnansweredPort
+from indoubt.tester.sandbox.attempts import FileRead
 
-MAX_RUNS = 12
+MAX_RUNS = 16
 SAVED_STATE_SECONDS = 15.0  # for the search, if the job does something even so
 
-_PLAN = Plan(Schedule(), jumps=True, stops_idle_server=True)
+PLAN = Plan(Schedule(), jumps=True, stops_idle_server=True)
 
 
-@dataclass(frozen=True)
-class Discovery:
-    """The last run, and the contract that it had."""
+class Discoverer:
+    def __init__(self, folder: Path, options: Options, on_run: Callable[[], None]) -> None:
+        self._folder, self._options, self._on_run = folder, replace(options, keep_payloads=True), on_run
+        self._hand_off = 0
 
-    tables: Tables
-    contract: Contract
-    outcome: RunOutcome
-    steps: list[Step]
+    def discover(self, agent: dict[str, Any], variables: Sequence[str], recording: Recording | None) -> Discovery:
+        """`agent` is the start of the contract's [agent] table."""
+        self.project = Project.read(self._folder, agent["command"])
+        found = self.run(self._first_tables(agent, variables))
+        reads = (each.path for each in found.outcome.observations.attempts if isinstance(each, FileRead))
+        if self.project.exported and str(self._folder / ".env") in reads:  # a library has loaded it
+            self.project = Project.read(self._folder, agent["command"], loads_dotenv=True)
+            found = self.run(self._first_tables(agent, variables))
+        found = self._without_saved_state(self._until_nothing_is_new(found, None))
+        while is_no_op(found.outcome.events) and self._hand_off + 1 < found.author.hand_offs:
+            self._hand_off += 1
+            found = self._until_nothing_is_new(self.run(found.tables), None)
+        # A real model costs money, so it is asked only once a made-up one has shown what the agent needs.
+        return found if recording is None else self._until_nothing_is_new(self.run(found.tables, recording), recording)
 
-
-def discover(
-    agent: dict[str, Any], folder: Path, variables: Sequence[str], options: Options, recording: Recording | None
-) -> Discovery:
-    """`agent` is the start of the contract's [agent] table."""
-    tables = tables_for_variables(folder, variables)
-    tables["agent"] |= agent
-    options = replace(options, keep_payloads=True)
-
-    @functools.cache
-    def discover_without(patterns: tuple[str, ...]) -> Discovery:
-        start = copy.deepcopy(discover_without(()).tables if patterns else tables)
-        start["agent"]["hide"] = list(patterns)
-        return _run_until_nothing_is_new(start, folder, options, None)
-
-    # State from a real run may hide any part of the job, and with it a service that nothing else shows.
-    found = discover_without(())
-    if any(isinstance(event, WorkerExit) for event in found.outcome.events):
-        setup = Setup(found.contract, options)
-        seconds = math.inf if is_no_op(found.outcome.events) else SAVED_STATE_SECONDS
-        found = discover_without(find_saved_state(setup, lambda patterns: discover_without(patterns).outcome, seconds))
-    # A real model costs money, so it is asked only once a made-up one has shown what the agent needs.
-    return found if recording is None else _run_until_nothing_is_new(found.tables, folder, options, recording)
-
-
-def _run_until_nothing_is_new(tables: Tables, folder: Path, options: Options, recording: Recording | None) -> Discovery:
-    for _ in range(MAX_RUNS):
-        author = ModelAuthor(recording)
-        setup = Setup(read_tables(tables, folder, None), options, {MODEL: author})
+    def run(self, tables: Tables, recording: Recording | None = None) -> Discovery:
+        self._on_run()
+        author = ModelAuthor(recording, tables["agent"].get("stdin") or "", self._hand_off)
+        setup = Setup(read_tables(tables, self._folder, None), self._options, {MODEL: author})
         with closing(Pool(setup, traces_reads=True)) as pool:
-            found = Discovery(tables, setup.contract, pool.run(_PLAN), author.steps)
-        tables = _with_what_it_reached(found)
-        if tables == found.tables or (recording is not None and recording.calls_left == 0):
-            break
-    return found
+            return Discovery(tables, setup.contract, pool.run(PLAN), author)
 
+    def _first_tables(self, agent: dict[str, Any], variables: Sequence[str]) -> Tables:
+        tables = tables_for_variables(self.project, variables)
+        tables["agent"] |= agent | {"restarts": 0}
+        return tables | {MODEL: {"script": [{"say": ""}]}}  # the author answers in place of the script
 
-def _with_what_it_reached(found: Discovery) -> Tables:
-    tables, seen = copy.deepcopy(found.tables), found.outcome.observations
-    for attempt in seen.attempts:
-        entry = None
-        if isinstance(attempt, BlockedAddress) and attempt.port is not None:
-            entry = entry_for(attempt.host, attempt.port)
-        elif isinstance(attempt, UnansweredPort):
-            entry = entry_for("localhost", attempt.port)
-        if entry is not None:
-            add_entry(tables, *entry)
-    for command in seen.undeclared_servers:
-        # The agent's own interpreter is written as the agent's command has it.
-        is_same = os.path.basename(command[0]).startswith("python") and "python" in tables["agent"]["command"][0]
-        words = [tables["agent"]["command"][0], *command[1:]] if is_same else command
-        add_entry(tables, "mcp", Path(words[-1]).stem, {"command": words})
-    for event in filter(_is_for_a_model, found.outcome.events):
-        assert isinstance(event, HttpRequest)
-        if MODEL not in tables and (host := services_of(found.contract)[event.service].host):
-            del tables["services"][event.service]
-            tables[MODEL] = {"host": host, "script": [{"say": ""}]}  # the author answers in place of the script
-    return tables
+    def _until_nothing_is_new(self, found: Discovery, recording: Recording | None) -> Discovery:
+        for _ in range(MAX_RUNS - 1):
+            tables = with_what_it_reached(found, self.project)
+            if tables == found.tables or (recording is not None and recording.calls_left == 0):
+                break
+            found = self.run(tables, recording)
+        return found
 
+    def _without_saved_state(self, found: Discovery) -> Discovery:
+        """State from a real run may hide any part of the job, and with it a service that nothing else shows."""
+        if not any(isinstance(event, WorkerExit) for event in found.outcome.events):
+            return found
+        tried: dict[tuple[str, ...], Discovery] = {(): found}
 
-def _is_for_a_model(event: AnyEvent) -> bool:
-    is_on_its_path = isinstance(event, HttpRequest) and dialect_of(event.route) is not None
-    return is_on_its_path and "model" in (getattr(event, "payload", None) or ())
+        def without(patterns: tuple[str, ...]) -> Discovery:
+            if patterns not in tried:
+                tables = copy.deepcopy(found.tables)
+                tables["agent"]["hide"] = list(patterns)
+                tried[patterns] = self._until_nothing_is_new(self.run(tables), None)
+            return tried[patterns]
+
+        seconds = math.inf if is_no_op(found.outcome.events) else SAVED_STATE_SECONDS
+        setup = Setup(found.contract, self._options)
+        return without(find_saved_state(setup, lambda patterns: without(patterns).outcome, seconds))

@@ -1,148 +1,134 @@
-"""Writes a script while the agent runs: guessed from its tools' schemas, or recorded from a real model."""
+"""Writes the scripts while the agent runs: guessed from its tools' schemas, or recorded from a real model."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
-from indoubt.tester.boundaries.http.upstream import fetch
 from indoubt.tester.boundaries.model.conversation import (
     Conversation,
     Dialect,
     Move,
     Said,
-    Schema,
     ToolResult,
     ToolUse,
     from_json,
     to_json,
 )
 from indoubt.tester.boundaries.model.table import Step
-from indoubt.tester.errors import UnservedError
+from indoubt.tester.boundaries.schema_example import resolve
+from indoubt.tester.drafting.arguments import Guesser, is_free_text, words_of
+from indoubt.tester.drafting.recording import Recording
 from indoubt.tester.net.http_server import Request, Response
 
-_FREE_TEXT = re.compile(r"reason|message|note|text|body|comment|summary|description|subject|content", re.IGNORECASE)
+_HANDS_OFF = re.compile(r"(?i)^(transfer|hand_?off)_?(back_?)?to")
 
 
 @dataclass
-class Recording:
-    """A real model, and how much of it may be used."""
+class Part:
+    """What the model does in one conversation."""
 
-    url: str
-    openai_key: str
-    anthropic_key: str
-    max_calls: int
-    calls: int = 0
-
-    @property
-    def calls_left(self) -> int:
-        return self.max_calls - self.calls
+    opening: str
+    tools: frozenset[str]
+    steps: list[Step] = field(default_factory=list)
+    give_up_output: dict[str, Any] | None = None
 
 
 class ModelAuthor:
     """Answers one run's model calls, and keeps each answer as a step."""
 
-    def __init__(self, recording: Recording | None) -> None:
-        self.steps: list[Step] = []
-        self._recording = recording
+    def __init__(self, recording: Recording | None, background: str, hand_off: int) -> None:
+        """`background` is the job's input. `hand_off` says which agent to hand the job to, likeliest first."""
+        self.parts: dict[object, Part] = {}
+        self.hand_offs = 0  # how many the first agent could choose from
+        self._recording, self._background, self._hand_off = recording, background, hand_off
+        self._made: dict[str, Part] = {}  # each call so far, and where
+        self._moves = 0
 
     def answer(self, dialect: Dialect, request: Request, conversation: Conversation) -> tuple[Move, Response]:
+        part, guesser = self._part_for(conversation), self._guesser(conversation)
+        self._moves += 1
         if self._recording is None:
-            move = self._guess(conversation)
+            move = self._guess(conversation, part, guesser)
             response = dialect.write(conversation, move)
         else:
-            move, response = self._record(self._recording, dialect, request, conversation)
-        self.steps.append(_as_step(conversation, move))
+            move, response = self._recording.ask(dialect, request, conversation)
+            move.is_final = [call.name for call in move.calls] == [_output_tool(conversation)]
+        step = _as_step(conversation, move, guesser.reused)
+        part.steps.append(step)
+        if step.output is not None:
+            schema = conversation.tools[move.calls[0].name] if move.is_final else conversation.output_schema
+            part.give_up_output = guesser.answer(schema, is_success=False) if schema else {"status": "unknown"}
         return move, response
 
-    def _guess(self, conversation: Conversation) -> Move:
-        """Call each tool once, then finish."""
-        serial = str(len(self.steps))
-        prompt = " ".join(item.text for item in conversation.items if isinstance(item, Said) and not item.by_model)
-        used = {item.name for item in conversation.items if isinstance(item, ToolUse)}
-        output_tool = _output_tool(conversation)
-        waiting = [name for name in conversation.tools if name not in used and not name.startswith("transfer_to_")]
-        if name := next((name for name in waiting if name != output_tool), output_tool):
-            call = ToolUse(f"call_{serial}", name, _example(conversation.tools[name], "", prompt))
-            return Move(serial, calls=[call], is_final=name == output_tool)
-        schema = conversation.output_schema
-        return Move(serial, "Done." if schema is None else to_json(_example(schema, "", prompt)))
+    def _part_for(self, conversation: Conversation) -> Part:
+        """Instructions may change from one turn to the next, so they count only where there are no tools."""
+        opening, tools = conversation.opening, frozenset(conversation.tools)
+        key = tools, *(said.text for said in opening if not (tools and said.is_instruction))
+        part = self.parts.setdefault(key, Part("\n".join(said.text for said in opening), tools))
+        if len(conversation.items) <= len(opening):  # it begins again
+            part.steps.clear()
+        return part
 
-    def _record(
-        self, recording: Recording, dialect: Dialect, request: Request, conversation: Conversation
-    ) -> tuple[Move, Response]:
-        if recording.calls_left == 0:
-            raise UnservedError(f"the recording stopped at its cap of {recording.max_calls} model calls")
-        body = msgspec.json.decode(request.body) | {"stream": False}
-        body.pop("stream_options", None)
-        key = {"x-api-key": recording.anthropic_key} if "x-api-key" in request.headers else {}
-        headers = request.headers | (key or {"authorization": f"Bearer {recording.openai_key}"})
-        base = recording.url.rstrip("/")
-        path = dialect.PATH.removeprefix("/v1") if base.endswith("/v1") else dialect.PATH
-        recording.calls += 1  # a call that fails counts against the cap too
-        reply = fetch(base, "POST", path, headers, msgspec.json.encode(body))
-        if reply.status != 200:
-            raise UnservedError(f"the real model answered {reply.status}; check the URL and the API key")
-        items = [item for item in dialect.read_reply(reply.body) if not isinstance(item, ToolResult)]
-        move = Move(re.sub(r"^\w+?[_-]", "", str(msgspec.json.decode(reply.body).get("id", ""))))
-        move.text = "".join(item.text for item in items if isinstance(item, Said)) or None
-        move.calls = [item for item in items if isinstance(item, ToolUse)]
-        move.is_final = [call.name for call in move.calls] == [_output_tool(conversation)]
-        return move, dialect.write(conversation, move) if conversation.streams else reply
+    def _guesser(self, conversation: Conversation) -> Guesser:
+        told = [item for item in conversation.items if isinstance(item, Said) and not item.by_model]
+        texts = [said.text for said in sorted(told, key=lambda said: said.is_instruction)] or [""]
+        results = [item.text for item in conversation.items if isinstance(item, ToolResult)]
+        return Guesser(texts[0], "\n".join([*texts[1:], self._background]), results)
+
+    def _guess(self, conversation: Conversation, part: Part, guesser: Guesser) -> Move:
+        """Call each tool once, then hand the job on or finish."""
+        serial, output_tool = str(self._moves), _output_tool(conversation)
+        used = {call.tool for step in part.steps for call in step.calls}
+        own = [name for name in conversation.tools if name != output_tool and not _HANDS_OFF.search(name)]
+        waiting: list[tuple[str, dict[str, str]]] = [(name, {}) for name in own if name not in used]
+        is_first = part is next(iter(self.parts.values()))
+        if (is_first or not own) and not any(_HANDS_OFF.search(name or "") for name in used):
+            waiting += self._hand_offs(conversation, part, is_first=is_first)
+        for name, chosen in waiting:
+            call = ToolUse(f"call_{serial}", name, guesser.arguments(conversation.tools[name]) | chosen)
+            # A chat without a memory shows the model each line alone, and "Thanks" is no reason to act again.
+            if self._made.setdefault(to_json([name, call.args]), part) is part:
+                return Move(serial, calls=[call])
+        guesser.reused = {}
+        if output_tool is not None:
+            answer = guesser.answer(conversation.tools[output_tool], is_success=True)
+            return Move(serial, calls=[ToolUse(f"call_{serial}", output_tool, answer)], is_final=True)
+        schema = conversation.output_schema
+        return Move(serial, "Done." if schema is None else to_json(guesser.answer(schema, is_success=True)))
+
+    def _hand_offs(self, conversation: Conversation, part: Part, *, is_first: bool) -> list[tuple[str, dict[str, str]]]:
+        choices: list[tuple[str, dict[str, str]]] = []
+        for name in (name for name in conversation.tools if _HANDS_OFF.search(name) and "back" not in name.lower()):
+            schema = conversation.tools[name]
+            if (target := schema.get("properties", {}).get("agent_name")) is None:
+                choices.append((name, {}))
+            else:  # one tool for all of them, as in Google's ADK
+                agents = resolve(target, schema).get("enum") or re.findall(r"Agent name: (\w+)", part.opening)
+                choices += [(name, {"agent_name": agent}) for agent in agents]
+        asked = set(words_of(" ".join(said.text for said in conversation.opening if not said.is_instruction)))
+        choices.sort(key=lambda choice: -len(asked & set(words_of(choice[1].get("agent_name", choice[0]))) - {"to"}))
+        if is_first:
+            self.hand_offs = len(choices)
+        return choices[self._hand_off :][:1] if is_first else choices
 
 
 def _output_tool(conversation: Conversation) -> str | None:
-    """PydanticAI names it final_result, and LangChain after the schema's class."""
-    named = (name for name in conversation.tools if name.startswith("final_result"))
+    """Most frameworks name it final_result or the like, and LangChain and Strands after the schema's class."""
+    named = (name for name in conversation.tools if name.startswith(("final_result", "final_answer", "set_model_resp")))
     classes = (name for name in conversation.tools if conversation.must_call and name[:1].isupper())
     return next(named, None) or next(classes, None)
 
 
-def _as_step(conversation: Conversation, move: Move) -> Step:
+def _as_step(conversation: Conversation, move: Move, reused: dict[str, str]) -> Step:
     if move.is_final:
         return Step(output=move.calls[0].args)
     if not move.calls:
         is_json = conversation.output_schema is not None and (move.text or "").startswith("{")
         return Step(output=from_json(move.text)) if is_json else Step(say=move.text or "Done.")
-    calls = [
-        Step(
-            tool=call.name,
-            args=call.args,
-            reword=[name for name, value in call.args.items() if isinstance(value, str) and _FREE_TEXT.search(name)],
-        )
-        for call in move.calls
-    ]
+    calls = []
+    for call in move.calls:
+        fields = conversation.tools.get(call.name, {}).get("properties", {})
+        texts = [name for name, value in call.args.items() if isinstance(value, str) and is_free_text(name)]
+        free = [name for name in texts if {"enum", "$ref", "maxLength", "pattern"}.isdisjoint(fields.get(name, ()))]
+        calls.append(Step(tool=call.name, args=call.args, reword=free, reuse=reused))
     return calls[0] if len(calls) == 1 else Step(parallel=calls)
-
-
-def _example(schema: Schema, name: str, prompt: str, root: Schema | None = None, depth: int = 0) -> Any:
-    """A value that fits, taken from the user's words where they offer one."""
-    root = root or schema
-    if "$ref" in schema:
-        schema = root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {})
-    schema = next((option for option in schema.get("anyOf", ()) if option.get("type") != "null"), schema)
-    for stated in (schema.get("examples"), schema.get("enum"), [schema.get("const")], [schema.get("default")]):
-        if stated and stated[0] is not None:
-            return stated[0]
-    kind = schema.get("type", "string" if name else "object")
-    kind = kind[0] if isinstance(kind, list) else kind
-    if kind == "object" or "$ref" in schema:
-        fields = schema.get("properties", {}) if depth < 5 else {}
-        return {
-            key: _example(fields[key], key, prompt, root, depth + 1)
-            for key in schema.get("required", ())
-            if key in fields
-        }
-    if kind == "array":
-        return [_example(schema.get("items", {}), name, prompt, root, depth + 1)] if depth < 5 else []
-    if kind in ("integer", "number"):
-        number = re.search(r"(?<![\w-])\d{1,9}\b", prompt)
-        return int(number[0]) if number else 1
-    if kind == "boolean":
-        return True
-    if re.search(r"mail|^to$|recipient", name):
-        address = re.search(r"[\w.+-]+@[\w.-]*\w", prompt)
-        return address[0] if address else "customer@example.com"
-    identifier = re.search(r"\b[A-Za-z]+[-_]\w*\d\w*", prompt)
-    return f"Some {name}." if _FREE_TEXT.search(name) else identifier[0] if identifier else f"{name}-1"

@@ -3,47 +3,95 @@
 import io
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from dotenv import dotenv_values
 
 from indoubt.common.inputs import read_text
 from indoubt.tester.boundaries.http.boundary import HttpBoundary, name_for_variable
+from indoubt.tester.boundaries.http.profile import profiles_for_host
 from indoubt.tester.boundaries.registry import BOUNDARIES, BY_TABLE
+from indoubt.tester.drafting.dummies import DUMMY, shaped_dummy
+from indoubt.tester.runner.environment import PASSED_ON
 
 MAX_SOURCES = 300
 
 Tables = dict[str, Any]  # a contract as its file has it
 
-_SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".go"}
-_DEPENDENCIES = {"node_modules", ".venv", ".git"}
-_QUOTED_NAME = re.compile(rb"""(?:["'$]|\$\{|env\.)([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+)\b""")
+_SOURCE_SUFFIXES = {".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".go"}
+_DEPENDENCIES = {"node_modules", ".venv", "venv", ".git", "tests", "test"}
+_QUOTED_NAME = re.compile(r"""(?:["'$]|\$\{|env\.)([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+)\b""")
+_REQUIRED = re.compile(r"""environ\[["'](\w+)["']\](?!\s*=[^=])|env\.([A-Z_0-9]+)!(?!=)""")
+_WITH_DEFAULT = re.compile(r"""([A-Z][A-Z0-9_]+)["']?\]?\s*(?:,|\|\||\?\?|\)\s*or)\s*["'`](https://[^"'`\s]+)""")
+_LOADS_DOTENV = re.compile(r"dotenv|env[-_]file|loadEnvFile|decouple|(source|\.) +(\./)?\.env")
 _NOT_A_SERVICE = re.compile(r"OPENAI|ANTHROPIC|LANGSMITH|LANGCHAIN|DATABASE|(^|_)DB_|POSTGRES|REDIS|MONGO|AMQP|BROKER")
-_SECRETS = ("_KEY", "_TOKEN", "_SECRET")
-_LOGINS = ("_USER", "_USERNAME", "_PASSWORD", "_PASS")
+_SET_BY_US = re.compile(
+    r"(OPENAI|ANTHROPIC)_(API_KEY|BASE_URL|API_BASE)|LANG(SMITH|CHAIN)_.*|INDOUBT_.*|HOME|PWD|TMPDIR"
+)
+_SECRET = re.compile(r".*_(KEY|TOKEN|SECRET|SID|USER|USERNAME|PASSWORD|PASS|KEY_ID)")
+_SETTING = re.compile(
+    r".*(REGION|MODEL|CHANNEL|REPO|OWNER|PROJECT|LOCATION|DEPLOYMENT|VERSION|TABLE|BUCKET|VERTEXAI|MODE)"
+)
 
 
-def tables_for_variables(folder: Path, chosen: Sequence[str]) -> Tables:
+@dataclass(frozen=True)
+class Project:
+    """What the files in the agent's folder say of its variables."""
+
+    source: str
+    dotenv: dict[str, str]  # empty if the agent does not load it by itself
+    exported: dict[str, str]  # the .env file of an agent that relies on its shell for that
+    samples: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path, command: Sequence[str], *, loads_dotenv: bool = False) -> "Project":
+        source, values = "\n".join([" ".join(command), *_read_sources(folder)]), _read_dotenv(folder / ".env")
+        samples = _read_dotenv(folder / ".env.sample") | _read_dotenv(folder / ".env.example")
+        is_loaded = loads_dotenv or _LOADS_DOTENV.search(source) is not None
+        return cls(source, values if is_loaded else {}, {} if is_loaded else values, samples)
+
+    def value_for(self, name: str) -> str:
+        """Never a secret of the user's, since the draft is a file that they will commit."""
+        own = self.exported.get(name) or self.samples.get(name)
+        return own if own and _SETTING.fullmatch(name) else shaped_dummy(name) or DUMMY
+
+    def may_set(self, name: str) -> bool:
+        """A variable that we set would hide the one in .env."""
+        return not self.dotenv.get(name) and name not in PASSED_ON and not _SET_BY_US.fullmatch(name)
+
+
+def tables_for_variables(project: Project, chosen: Sequence[str]) -> Tables:
     """`chosen` are those that the user says hold a service's URL."""
-    names = sorted(name for name in _names_in_sources(folder) if not _NOT_A_SERVICE.search(name))
-    in_dotenv = _read_dotenv(folder)
-    dummies = [name for name in names if name.endswith(_SECRETS) or (name.endswith(_LOGINS) and name not in in_dotenv)]
-    tables: Tables = {"agent": {"env": dict.fromkeys((name for name in dummies if name not in chosen), "stand-in")}}
+    named = set(_QUOTED_NAME.findall(project.source))
+    required = {name for found in _REQUIRED.findall(project.source) for name in found if name}
+    # A service that has a profile is better found by its host.
+    by_host = {name for name, url in _WITH_DEFAULT.findall(project.source) if profiles_for_host(urlsplit(url).hostname)}
+    free = sorted(name for name in (named | required) - by_host - set(chosen) if project.may_set(name))
+    shaped = {name for name in free if (shaped_dummy(name) or "").startswith(("https://", "arn:"))}
+    tables: Tables = {"agent": {}}
     for variable in chosen:
         add_entry(tables, HttpBoundary.TABLE, name_for_variable(variable), {"env": variable})
-    free = [name for name in names if name not in chosen]
     for boundary in reversed(BOUNDARIES):
-        for name, keys in boundary.entries_for_variables(free, in_dotenv).items():
+        offered = [name for name in free if name not in shaped and not _NOT_A_SERVICE.search(name)]
+        for name, keys in boundary.entries_for_variables(offered, project.dotenv).items():
             add_entry(tables, boundary.TABLE, name, keys)
             free = [each for each in free if each not in keys.values()]
+    needed = (name for name in free if name in {*shaped, *required, *project.exported} or _SECRET.fullmatch(name))
+    tables["agent"]["env"] = {name: project.value_for(name) for name in needed}
     return tables
+
+
+def is_secret_name(name: str) -> bool:
+    return _SECRET.fullmatch(name) is not None
 
 
 def add_entry(tables: Tables, table: str, name: str, keys: dict[str, Any]) -> None:
     """Under a name that no other service has, unless it is there already."""
-    if keys in tables.setdefault(table, {}).values():
+    if any(keys.items() <= entry.items() for entry in tables.setdefault(table, {}).values()):
         return
     named = (entries for other, entries in tables.items() if other in BY_TABLE and BY_TABLE[other].NAMES_SERVICES)
     taken = {"model", "python"}.union(*named)
@@ -51,14 +99,15 @@ def add_entry(tables: Tables, table: str, name: str, keys: dict[str, Any]) -> No
     tables[table][next(each for each in numbered if each not in taken) if name in taken else name] = keys
 
 
-def _names_in_sources(folder: Path) -> set[str]:
-    paths = (path for pattern in ("*", "*/*", "src/*/*") for path in sorted(folder.glob(pattern)))
+def _read_sources(folder: Path) -> list[str]:
+    paths = (path for pattern in ("*", "*/*", "src/*/*", "src/*/*/*") for path in sorted(folder.glob(pattern)))
     own = (path for path in paths if path.relative_to(folder).parts[0] not in _DEPENDENCIES)
-    sources = (path for path in own if path.suffix in _SOURCE_SUFFIXES and path.is_file())
-    return {name.decode() for path in islice(sources, MAX_SOURCES) for name in _QUOTED_NAME.findall(path.read_bytes())}
+    sources = (
+        path for path in own if (path.suffix in _SOURCE_SUFFIXES or path.name == "package.json") and path.is_file()
+    )
+    return [path.read_text(errors="replace") for path in islice(sources, MAX_SOURCES)]
 
 
-def _read_dotenv(folder: Path) -> dict[str, str]:
-    path = folder / ".env"
+def _read_dotenv(path: Path) -> dict[str, str]:
     values = dotenv_values(stream=io.StringIO(read_text(path)), interpolate=False) if path.is_file() else {}
     return {name: value or "" for name, value in values.items()}

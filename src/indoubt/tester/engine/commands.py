@@ -33,6 +33,7 @@ class NeedWorker(Struct, frozen=True):
 class StartWorker(Struct, frozen=True):
     worker: str
     pause: float
+    step: int = 0
 
 
 class KillWorker(Struct, frozen=True):

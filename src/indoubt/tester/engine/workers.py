@@ -8,7 +8,9 @@ from typing import Literal
 from indoubt.history.events import (
     AnyEvent,
     Claim,
+    FaultFired,
     RunEnd,
+    WorkerExit,
     WorkerKill,
     WorkerPause,
     WorkerResume,
@@ -29,6 +31,7 @@ class RestartRules:
     """How the job is started again."""
 
     restarts: int = 2
+    steps: int = 1
     seconds: float = 0.0  # that a restart takes on the virtual clock
     jobs: frozenset[str] = frozenset()
     records_resume: bool = False
@@ -41,6 +44,7 @@ class Worker:
 
     name: str
     state: Literal["running", "paused", "killed", "ended"] = "running"
+    step: int = 0
     has_claimed: bool = False
     dies_at: float = math.inf
     stop: RunEnd | None = None
@@ -54,6 +58,9 @@ class Workers:
         self._rules, self._injector, self._journal = rules, injector, journal
         names = [event.actor for event in journal.events if isinstance(event, WorkerStart) and not event.is_subgraph]
         self.by_name = {name: Worker(name, "ended") for name in names}
+        exits = (event for event in journal.events if isinstance(event, WorkerExit) and event.has_next_step)
+        struck = {event.target for event in journal.events if isinstance(event, FaultFired)}
+        self.step = sum(event.seq not in struck for event in exits)  # of the next worker
         self.current = ""  # the one that started or woke last
         self._paused: list[Worker] = []
         self._claimed_jobs = {event.job for event in journal.events if isinstance(event, Claim)}
@@ -79,7 +86,7 @@ class Workers:
             elif also == "outlasts_keys" and rules.key_lifetime:
                 self._injector.fire(event)
                 pause += rules.key_lifetime
-        yield commands.StartWorker(name, pause)
+        yield commands.StartWorker(name, pause, self.step)
 
     def note_damage(self) -> None:
         """Only now does the fault count as fired: one that changed nothing accuses nobody."""
@@ -88,9 +95,9 @@ class Workers:
         self._damaged_resume = None
 
     def add(self, started: inputs.WorkerStarted) -> Iterator[Command]:
-        worker = self.by_name[started.worker] = Worker(started.worker)
+        worker = self.by_name[started.worker] = Worker(started.worker, step=self.step)
         self.current = worker.name
-        event = self._journal.record(WorkerStart(started.pid, started.pause), worker.name)
+        event = self._journal.record(WorkerStart(started.pid, started.pause, self.step), worker.name)
         if fault := self._injector.fault_at(event):
             self._injector.fire(event)
             if CATALOG[fault.kind].also == "revokes_job":
@@ -123,12 +130,16 @@ class Workers:
             self._journal.record(WorkerKill(_SIGKILL), worker.name)
             yield from self._finish(worker.stop) if worker.stop else self._restart()
             return
+        ended.exit.has_next_step = ended.exit.code == 0 and worker.step == self.step < self._rules.steps - 1
         exit_ = self._journal.record(ended.exit, worker.name)
         has_reported = worker.has_claimed and (None in self._claimed_jobs or self._claimed_jobs >= self._rules.jobs)
         has_crashed = exit_.error is not None or exit_.code < 0
         if self._injector.fault_at(exit_):
             self._injector.fire(exit_)
             yield from self._restart()
+        elif exit_.has_next_step:
+            self.step += 1
+            yield commands.NeedWorker()
         elif exit_.code == 0 or has_reported or (has_crashed and not self._injector.has_fired):
             # A worker that crashes with no fault behind it is broken, and what a restart then does proves nothing.
             yield from self._finish(RunEnd("exit"))
@@ -136,7 +147,7 @@ class Workers:
             yield from self._restart()
 
     def _restart(self) -> Iterator[Command]:
-        if len(self.by_name) <= self._rules.restarts:
+        if len(self.by_name) - self.step <= self._rules.restarts:
             yield commands.NeedWorker()
         else:
             yield from self._finish(RunEnd("no_restarts_left"))

@@ -55,12 +55,12 @@ def learn_baseline(pool: Pool) -> Baseline:
             first = pool.run(plan)
     if not _completed(contract, first):
         doubts = _saved_state(pool, plan, notes) if is_no_op(first.events) else []
-        return Baseline(plan, first, _history(contract, plan, first, doubts), notes, can_explore=False)
+        return Baseline(plan, first, clean_history(contract, plan, first, doubts), notes, can_explore=False)
     doubts = [*_unattached_hooks(pool, first), *_misdeclared_effects(contract, first)]
     if not doubts and _leaves_work_undone(contract, first):
         doubts = _saved_state(pool, plan, notes)
     if doubts:
-        return Baseline(plan, first, _history(contract, plan, first, doubts), notes, can_explore=False)
+        return Baseline(plan, first, clean_history(contract, plan, first, doubts), notes, can_explore=False)
 
     # A fork's quirk or the shifted date can each make a difference, so only a plain run can show a leak.
     plan = replace(plan, schedule=Schedule("second"), forks=pool.can_fork)
@@ -83,11 +83,13 @@ def learn_baseline(pool: Pool) -> Baseline:
     if effect := _effect_keyed_by_time(first, second, clean):
         notes.append(f"The key of {effect} depends on the time, so each restart takes a day on the clock.")
         plan = replace(plan, restart_seconds=CLOCK_SHIFT_SECONDS)
-    plan = replace(plan, calibration=replace(calibration, good_results=dict(clean.observations.tool_results)))
-    return Baseline(plan, clean, _history(contract, plan, clean), notes)
+    seen = clean.observations
+    calibration = replace(calibration, good_results=dict(seen.tool_results), good_words=seen.tool_words)
+    plan = replace(plan, calibration=calibration)
+    return Baseline(plan, clean, clean_history(contract, plan, clean), notes)
 
 
-def _history(contract: Contract, plan: Plan, clean: RunOutcome, doubts: Sequence[str] = ()) -> History:
+def clean_history(contract: Contract, plan: Plan, clean: RunOutcome, doubts: Sequence[str] = ()) -> History:
     return History(contract=_terms(contract, clean), schedule=plan.schedule, doubts=list(doubts), events=clean.events)
 
 
@@ -138,7 +140,7 @@ def _completed(contract: Contract, outcome: RunOutcome) -> bool:
     if any(isinstance(event, Blocked) for event in outcome.events):
         has_died = any(isinstance(event, WorkerExit) and event.code for event in outcome.events)
         return not has_died and any(write.role == "write" for write in _committed(outcome))
-    return grade(_history(contract, Plan(Schedule()), outcome)).verdict != "inconclusive"
+    return grade(clean_history(contract, Plan(Schedule()), outcome)).verdict != "inconclusive"
 
 
 def _work(contract: Contract, outcome: RunOutcome) -> Counter[str]:
@@ -203,7 +205,7 @@ def _leaves_work_undone(contract: Contract, clean: RunOutcome) -> bool:
     optional = {each for name, effect in effects if effect.instead_of for each in (name, effect.instead_of)}
     optional |= {name for name, effect in effects if effect.undoes or effect.expect == []}
     made = {write.effects[0] for write in _committed(clean) if write.role == "write"}
-    violations = grade(_history(contract, Plan(Schedule()), clean)).violations
+    violations = grade(clean_history(contract, Plan(Schedule()), clean)).violations
     return bool(contract.effects.keys() - optional - made) or any(each.code == "FALSE_SUCCESS" for each in violations)
 
 
@@ -267,4 +269,4 @@ def _leaking(contract: Contract, plan: Plan, first: RunOutcome, later: RunOutcom
         f"state is leaking between runs: one clean run committed {made[0]}, and the next {made[1]}. "
         f"Most likely {cause}. Each run must start from the same state"
     )
-    return Baseline(plan, later, _history(contract, plan, first, [problem]), notes, can_explore=False)
+    return Baseline(plan, later, clean_history(contract, plan, first, [problem]), notes, can_explore=False)

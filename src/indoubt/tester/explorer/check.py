@@ -15,7 +15,7 @@ from indoubt.checker import grade
 from indoubt.common.inputs import InputError, suggest
 from indoubt.history.events import AnyEvent
 from indoubt.history.record import History, Terms
-from indoubt.history.report import WORST_FIRST, Grade, Report
+from indoubt.history.report import WORST_FIRST, Grade, Remark, Report
 from indoubt.history.schedule import Schedule
 from indoubt.history.timeline import compare_timelines
 from indoubt.tester.contract.model import Contract
@@ -33,6 +33,13 @@ from indoubt.tester.options import Options
 from indoubt.tester.runner.setup import Setup
 
 
+class CheckInterrupted(KeyboardInterrupt):
+    """Ctrl-C, or SIGTERM, with a report of the runs that had finished."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
 def run_check(contract: Contract, options: Options, progress: Progress = lambda *_: None) -> Report:
     started, cpu_at_start = time.monotonic(), _cpu_seconds()
     for index, fault in enumerate(options.schedule.faults if options.schedule else ()):
@@ -41,7 +48,11 @@ def run_check(contract: Contract, options: Options, progress: Progress = lambda 
             return inconclusive(f"faults[{index}] can never fire: {problem}")
     try:
         with ExitStack() as stack:
-            report = _Check(contract, options, progress, stack).perform()
+            check = _Check(contract, options, progress, stack)
+            try:
+                report = check.perform()
+            except KeyboardInterrupt:
+                raise CheckInterrupted(check.report_so_far()) from None
     except CannotStartError as error:
         report = inconclusive(f"the agent could not be run: {error}")
     report.seconds = round(time.monotonic() - started, 3)
@@ -70,7 +81,7 @@ class _Check:
         self._pool = pool = stack.enter_context(closing(Pool(Setup(contract, options))))
         if self._client and pool.takes_turns:
             raise InputError("--cluster: this contract's runs meet at one address, so they must take turns")
-        self._tally = Tally()
+        self._tally = Tally(options.on_finding)
         self._baseline: Baseline = learn_baseline(pool)
         clean = self._baseline.outcome.observations
         self._provenance = describe_agent(pool.setup, clean.sources, clean.tool_schemas)
@@ -103,6 +114,14 @@ class _Check:
         )
         report.shard = options.shard and f"{options.shard[0]}/{options.shard[1]}"
         describe_check(report, self._pool, baseline)
+        return report
+
+    def report_so_far(self) -> Report:
+        report = self._tally.report()
+        reason = "the check was interrupted, so its other runs were never made. Run it again to go on from here"
+        report.remarks.insert(0, Remark(kind="inconclusive", message=reason, schedule=Schedule(), runs=0))
+        report.verdict = "unrecoverable" if report.findings else "inconclusive"
+        describe_check(report, self._pool, self._baseline)
         return report
 
     def _open_runs(self) -> Runs:

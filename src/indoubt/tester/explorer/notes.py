@@ -6,6 +6,7 @@ from indoubt.history.events import Outbound, WorkerExit
 from indoubt.history.report import Report
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
+from indoubt.tester.explorer.code_fix import locate_in_code
 from indoubt.tester.explorer.tally import next_step
 from indoubt.tester.sandbox.attempts import Listening, UnansweredPort
 
@@ -19,6 +20,8 @@ def describe_check(report: Report, pool: Pool, baseline: Baseline) -> None:
         report.guard = "seccomp" if pool.spec.has_filter else "unguarded"
     report.workers = "forked" if baseline.plan.forks and pool.can_fork else "fresh"
     report.notes = [*baseline.notes, *_notes_on_files(pool), *_notes_on_clean_run(pool, baseline)]
+    for finding in report.findings:
+        locate_in_code(finding, pool.setup.contract)
     report.next_step = next_step(report)
     if not baseline.can_explore and not baseline.history.doubts:
         report.agent_output = baseline.outcome.output
@@ -51,8 +54,6 @@ def _notes_on_clean_run(pool: Pool, baseline: Baseline) -> Iterator[str]:
     leftovers = max((event.leftover_processes for event in events if isinstance(event, WorkerExit)), default=0)
     if leftovers and len(pool.setup.programs) == 1 and contract.agent.trigger is None:
         yield f"Processes that outlived the agent were killed: {leftovers} in the clean run."
-    if not contract.effects and any(write.key for write in seen.writes):
-        yield "This assumes that the service honours Idempotency-Key. A contract can say otherwise."
     made = {name for event in events if isinstance(event, Outbound) for name in event.effects}
     if not baseline.can_explore:
         for lines in sorted(seen.guessed_reads)[:5]:

@@ -46,7 +46,8 @@ def find_points(history: History, contract: Contract, has_clock: bool) -> Iterat
     ordinals = _Ordinals()
     end = events[-1]
     exits = [event for event in events if isinstance(event, WorkerExit)]
-    workers = sum(isinstance(event, WorkerStart) and not event.is_subgraph for event in events)
+    starts = [event for event in events if isinstance(event, WorkerStart) and not event.is_subgraph]
+    workers = len(starts) - max((start.step for start in starts), default=0)
     can_redeliver = (
         contract.agent.redeliver
         and workers <= contract.agent.restarts
@@ -58,7 +59,7 @@ def find_points(history: History, contract: Contract, has_clock: bool) -> Iterat
         if event.seq <= last_struck or event.name not in _EVENT_NAMES:
             continue
         variants = variants_at(Point(event, type_of(event), contract, has_clock))
-        if can_redeliver and event is exits[-1]:
+        if can_redeliver and isinstance(event, WorkerExit) and (event is exits[-1] or event.has_next_step):
             variants = [{"kind": "crash"}]
         if isinstance(event, Outbound):
             # By identity where there are several, so that a race cannot move the fault to another write.

@@ -84,7 +84,7 @@ def receipt_of_check(report: Report, origin: Origin, options: Options) -> CheckR
 def contract_from(origin: Origin, folder: Path) -> Contract:
     """`folder` holds the file that the origin came from."""
     if origin.command:
-        return contract_for_command(origin.command, origin.services, folder / (origin.folder or "."))
+        return contract_for_command(origin.command, origin.services, folder / (origin.folder or "."), origin.key_header)
     return load_contract(folder / origin.contract if origin.contract else Path())
 
 

@@ -1,6 +1,7 @@
 """Adds graded runs up, and keeps the best example of each finding."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -31,7 +32,8 @@ class _Example:
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, on_finding: Callable[[Violation], None] | None = None) -> None:
+        self._on_finding = on_finding
         self.verdicts: dict[Verdict, int] = dict.fromkeys(
             ("recovered", "contained_failure", "unrecoverable", "inconclusive"), 0
         )
@@ -50,6 +52,8 @@ class Tally:
         rank = len(history.schedule.faults), position
         known = len(self._examples)
         for kind, violation in {kind_of(violation): violation for violation in reversed(grade.violations)}.items():
+            if self._on_finding is not None and kind not in self._examples:
+                self._on_finding(violation)
             self._keep(kind, _Example(rank, as_finding(violation, history)))
         for reason in grade.reasons:
             remark = Remark(kind="inconclusive", message=reason, schedule=history.schedule)

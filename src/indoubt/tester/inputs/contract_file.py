@@ -43,11 +43,15 @@ def load_contract(path: Path) -> Contract:
     return read_toml(path, lambda tables: build_contract(tables, path.resolve().parent, path.resolve()))
 
 
-def contract_for_command(command: Sequence[str], variables: Sequence[str], folder: Path) -> Contract:
+def contract_for_command(
+    command: Sequence[str], variables: Sequence[str], folder: Path, key_header: str | bool | None
+) -> Contract:
     for variable in variables:
         if not VARIABLE.fullmatch(variable):
             raise InputError("--service takes the name of the variable that holds the URL, such as SHOP_URL")
-    services = {variable.lower().removesuffix("_url"): {"env": variable} for variable in variables}
+    services = {
+        variable.lower().removesuffix("_url"): {"env": variable, "key_header": key_header} for variable in variables
+    }
     return build_contract({"agent": {"command": list(command)}, "services": services}, folder.resolve(), None)
 
 
@@ -63,7 +67,7 @@ def read_tables(tables: dict[str, Any], folder: Path, path: Path | None) -> Cont
     refuse_newer(tables.get("version"), CONTRACT_VERSION)
     document = convert_table(_Document, tables, "")
     given = {boundary: table for boundary in _WITH_TABLES if (table := getattr(document, boundary.TABLE)) is not None}
-    own_tables = {boundary.TABLE: boundary.read_table(table) for boundary, table in given.items()}
+    own_tables = {boundary.TABLE: boundary.read_table(table, folder) for boundary, table in given.items()}
     contract = Contract(
         folder=folder,
         path=path,

@@ -14,9 +14,8 @@ def normalise_effects(declared: dict[str, Effect], contract: Contract) -> dict[s
         place = f"effects.{name}"
         boundary = _boundary_of(effect, contract, place)
         _check_keys(effect, place, [other for other in declared if other != name])
-        effects[name] = replace(
-            boundary.read_effect(effect, place), service=_service(effect, boundary, contract, place)
-        )
+        read = replace(boundary.read_effect(effect, place), service=_service(effect, boundary, contract, place))
+        effects[name] = boundary.complete_effect(read, contract)
     _check_routes_differ(effects, contract)
     return effects
 

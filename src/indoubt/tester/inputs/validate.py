@@ -8,7 +8,17 @@ from msgspec.structs import asdict, replace
 
 from indoubt.common.inputs import InputError, at, suggest
 from indoubt.tester.boundaries.registry import BOUNDARIES, BY_TABLE
-from indoubt.tester.contract.model import Agent, Claims, Contract, Network, Trigger, Workflow, seconds
+from indoubt.tester.contract.model import (
+    MAX_STDIN_BYTES,
+    MAX_STEPS,
+    Agent,
+    Claims,
+    Contract,
+    Network,
+    Trigger,
+    Workflow,
+    seconds,
+)
 from indoubt.tester.contract.routes import normalise_route
 from indoubt.tester.contract.values import DOTTED_PATH, VARIABLE, check_local_url, is_inside
 
@@ -20,8 +30,15 @@ _TAKEN_NAMES = ("model", "python")  # they are actors in a history
 def normalise_agent(agent: Agent, folder: Path) -> Agent:
     with at("agent.deadline"):
         seconds(agent.deadline)
-    if not agent.command[0] or any("\0" in word for word in agent.command):
-        raise InputError('agent.command: not a command; write it like ["python", "agent.py"]')
+    for key, command in (("command", agent.command), *(("then", command) for command in agent.then)):
+        if not command[0] or any("\0" in word for word in command):
+            raise InputError(f'agent.{key}: not a command; write it like ["python", "agent.py"]')
+    if len(agent.then) >= MAX_STEPS:
+        raise InputError(f"agent.then: more than the limit of {MAX_STEPS} steps")
+    if agent.then and agent.trigger is not None:
+        raise InputError("agent.then: a long-lived agent never exits, so no command can follow it")
+    if len((agent.stdin or "").encode()) > MAX_STDIN_BYTES:
+        raise InputError(f"agent.stdin: more than the limit of {MAX_STDIN_BYTES // 2**20} MiB")
     for name, value in agent.env.items():
         if not VARIABLE.fullmatch(name) or "\0" in value:
             raise InputError(f"agent.env: {name!r} cannot be set as an environment variable")

@@ -12,10 +12,11 @@ class Endpoint:
     """One listening socket of a sandbox."""
 
     name: str
-    addresses: tuple[Address, ...] = ()  # a connection to any of these arrives here instead
+    addresses: tuple[Address, ...] = ()  # a connection to any of these arrives here instead. A host may have a *
     variables: dict[str, str] = field(default_factory=dict, hash=False)  # in which {port} is the one it listens on
     has_tls: bool = False
     is_for_probe: bool = False  # a socket file of this name in the sandbox's folder, rather than a port
+    is_usual: bool = False  # its addresses give way to any that the contract names
     is_chosen: bool = False  # the contract chose its addresses and variables, in the table that it is named for
 
 

@@ -24,6 +24,9 @@ class RunClock:
     def now(self) -> float:
         return time.monotonic() + self._offset - self._start
 
+    def unix_time(self) -> float:
+        return time.time() + self._offset
+
     def save(self) -> tuple[float, float, float]:
         return self._start, self.now(), self.skipped
 

@@ -32,6 +32,7 @@ _QUIET = {
     "ANONYMIZED_TELEMETRY": "false",
     "HAYSTACK_TELEMETRY_ENABLED": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",
     "npm_config_update_notifier": "false",
     "UV_OFFLINE": "1",
@@ -103,7 +104,8 @@ def _base_variables(contract: Contract, workspace: Workspace) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # or the new HOME would hide `pip install --user`
         "PYTHONUNBUFFERED": "1",  # a claim is judged as of when it is printed
         BYTECODE_VARIABLE: workspace.bytecode_folder,
-        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "indoubt-stand-in"),
+        "OPENAI_API_KEY": "sk-indoubt-stand-in",
+        "ANTHROPIC_API_KEY": "sk-ant-indoubt-stand-in",
     }
     variables |= contract.agent.env
     own = contract.agent.env.get("PYTHONPATH")

@@ -7,10 +7,9 @@ from fnmatch import fnmatch
 
 from indoubt.history.events import Blocked
 from indoubt.tester.boundaries.learning import Observations
-from indoubt.tester.boundaries.registry import BOUNDARIES
 from indoubt.tester.contract.model import Contract
-from indoubt.tester.contract.values import name_for_host
 from indoubt.tester.engine.journal import Journal
+from indoubt.tester.runner.blocked_hosts import advise_on
 from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, MovedFolder, RefusedWrite, UnreadableProcess
 from indoubt.tester.sandbox.sandbox import Sandbox
 
@@ -47,7 +46,7 @@ class GuardReports:
                 continue
             self._seen[attempt] = None
             if isinstance(attempt, BlockedAddress) and not is_ignored(self._contract, attempt):
-                self._journal.record(Blocked(str(attempt), _advice(attempt)), "guard")
+                self._journal.record(Blocked(str(attempt), advise_on(attempt)), "guard")
             elif isinstance(attempt, Listening):
                 self.has_seen_listening = True
             elif isinstance(attempt, MovedFolder):
@@ -80,27 +79,3 @@ def is_ignored(contract: Contract, blocked: BlockedAddress) -> bool:
     hosts = ["localhost", blocked.host] if blocked.host.startswith("127.") else [blocked.host]
     names = [*hosts, *(f"{host}:{blocked.port}" for host in hosts)]
     return any(fnmatch(name.lower(), pattern.lower()) for name in names for pattern in contract.network.ignore)
-
-
-def entry_for(host: str, port: int) -> tuple[str, str, dict[str, object]] | None:
-    """The table, the name and the keys of a service that would stand in for this address."""
-    for boundary in reversed(BOUNDARIES):
-        if (keys := boundary.entry_for_address(host, port)) is not None:
-            return boundary.TABLE, name_for_host(host) or boundary.TABLE, keys
-    return None
-
-
-def _advice(blocked: BlockedAddress) -> str:
-    stand_in = ""
-    if blocked.port is not None and (entry := entry_for(blocked.host, blocked.port)):
-        table, name, keys = entry
-        lines = "".join(f"  {key} = {json.dumps(value)}\n" for key, value in keys.items())
-        stand_in = f"To stand in for it, add:\n  [{table}.{name}]\n{lines}"
-    elif blocked.port is not None:
-        stand_in = "If it is an HTTP service, have the agent take its URL from a variable, and add:\n"
-        stand_in += '  [services.other]\n  env = "OTHER_URL"\n'
-    return stand_in + (
-        f"{'Or add' if stand_in else 'Add'} one of these under [network]:\n"
-        f"  ignore = [{json.dumps(blocked.host)}]  # it stays blocked, and that is harmless\n"
-        f"  allow = [{json.dumps(str(blocked))}]  # every run really reaches it"
-    )

@@ -1,5 +1,6 @@
 """Starts a run's workers and helpers, as forks where that is allowed."""
 
+import fcntl
 import os
 import zlib
 from collections.abc import Callable, Sequence
@@ -29,14 +30,22 @@ class Launcher:
         self._in_view = sandbox.workspace.in_view
         self._variables = {"INDOUBT_RUN_ID": run_id, "INDOUBT_SEED": plan.schedule.seed}
         self._hash_seed = "1"
+        self._inputs: list[int] = []
 
     def resolve(self, words: list[str]) -> Program:
         return self._setup.resolve(words)
 
-    def start_worker(self, number: int, stdout: Stream, stderr: Stream) -> Process:
+    def start_worker(self, number: int, step: int, stdout: Stream, stderr: Stream) -> Process:
         # Different for each worker, as in life, and the same for each replay.
         self._hash_seed = str(zlib.crc32(f"{self._plan.schedule.seed} {number}".encode()) or 1)
-        return self._start(self._setup.program, [stdout.writer, stderr.writer], {}, None)
+        agent, descriptors = self._setup.contract.agent, [stdout.writer, stderr.writer]
+        if agent.stdin is not None and not step:
+            descriptors.insert(0, self._pipe_holding(agent.stdin.encode()))
+        return self._start(self.resolve(agent.then[step - 1]) if step else self._setup.program, descriptors, {}, None)
+
+    def has_read_stdin(self) -> bool:
+        """Whether a worker took all of its input. It can be asked only once."""
+        return any(not os.read(reader, 1) for reader in self._inputs)
 
     def start_helper(
         self, words: list[str], descriptors: Sequence[int], variables: dict[str, str], folder: str | None = None
@@ -47,9 +56,20 @@ class Launcher:
 
     def close(self) -> None:
         self.processes.kill_all()
+        while self._inputs:
+            os.close(self._inputs.pop())
         if self.log is not None:
             os.close(self.log.writer)
             self.log.close()
+
+    def _pipe_holding(self, data: bytes) -> int:
+        reader, writer = os.pipe()
+        with open(writer, "wb") as pipe:
+            if len(data) > fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ):
+                fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, len(data))
+            pipe.write(data)
+        self._inputs.append(os.dup(reader))
+        return reader
 
     def _start(
         self, program: Program, descriptors: list[int], variables: dict[str, str], folder: str | None

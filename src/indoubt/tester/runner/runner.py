@@ -112,11 +112,12 @@ class Runner:
             self._notes.drain()
             self._guards.drain()
             self._workflow.copy_ledger_tables()
+            self._observations.has_read_stdin = self._launcher.has_read_stdin()
             if not self._plan.schedule.faults:
                 self._observations.changed_files = self._sandbox.workspace.changed_project_files()
         self._journal.record(self._end, "runner")
         log = self._launcher.log.tail if self._launcher.log else b""
-        output = ((self._worker.stderr.tail or self._worker.stdout.tail) + log).decode(errors="replace")
+        output = (self._worker.stdout.tail + self._worker.stderr.tail + log).decode(errors="replace")
         cpu_seconds = self._launcher.processes.cpu_seconds
         ended = RunOutcome(
             self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations
@@ -132,6 +133,7 @@ class Runner:
         contract, plan = self._contract, self._plan
         return RestartRules(
             restarts=contract.agent.restarts,
+            steps=1 + len(contract.agent.then),
             seconds=plan.restart_seconds if plan.jumps else 0.0,
             jobs=frozenset(contract.jobs),
             records_resume=contract.workflow is not None or bool(contract.longest_key_lifetime),
@@ -154,6 +156,7 @@ class Runner:
             helpers=self._launcher,
             cleanup=cleanup,
             tls=authority.context if authority else None,
+            unix_time=self._clock.unix_time,
             site_of=self._notes.take_site,
             submit=self._submit,
             report_unserved=self._report_unserved,
@@ -207,8 +210,8 @@ class Runner:
                     self._switchboard.render(command)
                 case commands.NeedWorker():
                     self._needs_worker = True
-                case commands.StartWorker(name, pause):
-                    self._start_worker(name, pause)
+                case commands.StartWorker(name, pause, step):
+                    self._start_worker(name, pause, step)
                 case commands.KillWorker(name):
                     self._workers[name].process.kill()
                 case commands.PauseWorker(name):
@@ -256,13 +259,13 @@ class Runner:
                 self._workflow.copy_ledger()
                 self._dispatch(inputs.WorkerSaid(worker, said))
 
-    def _start_worker(self, name: str, pause: float) -> None:
+    def _start_worker(self, name: str, pause: float, step: int) -> None:
         self._clock.advance(pause)
         if self._deadline is not None:
             self._deadline += pause
         watcher, take_claims = self._setup.options.watcher, partial(self._take_claims, name)
         output = Stream(self._reactor, watcher, name, take_claims), Stream(self._reactor, watcher, name)
-        process = self._launcher.start_worker(len(self._engine.workers.by_name) + 1, *output)
+        process = self._launcher.start_worker(len(self._engine.workers.by_name) + 1, step, *output)
         trigger = None
         if self._contract.agent.trigger is not None:
             trigger = JobTrigger(self._contract.agent, process, output, self._reactor, self._launcher, take_claims)
@@ -334,7 +337,9 @@ class Runner:
         if (files := self._sandbox.workspace.save()) is None:
             return
         calibration, waited = self._plan.calibration, self._clock.skipped
-        state = digest_state(self._contract, calibration, self._world, files, len(workers), waited)
+        state = digest_state(
+            self._contract, calibration, self._world, files, (len(workers), self._engine.workers.step), waited
+        )
         events, world = list(self._journal.events), pickle.dumps(self._world)
         workdir = self._sandbox.workspace.workdir
         self._savepoints.append(Savepoint(workdir, events, world, files, self._clock.save(), self._deadline, state))

@@ -57,8 +57,9 @@ class Setup:
 
     @property
     def programs(self) -> list[Program]:
-        """The agent, and all that the boundaries start beside it."""
-        return [self.program, *(self.resolve(words) for needs in self.needs.values() for words in needs.commands)]
+        """The agent's steps, and all that the boundaries start beside it."""
+        helpers = (words for needs in self.needs.values() for words in needs.commands)
+        return [self.program, *map(self.resolve, [*self.contract.agent.then, *helpers])]
 
     @property
     def can_fork(self) -> bool:

@@ -14,9 +14,14 @@ WorldState = dict[str, Any]  # by each boundary's table
 
 
 def digest_state(
-    contract: Contract, calibration: Calibration, world: WorldState, files: list[SavedFile], workers: int, waited: float
+    contract: Contract,
+    calibration: Calibration,
+    world: WorldState,
+    files: list[SavedFile],
+    workers: tuple[int, int],
+    waited: float,
 ) -> str | None:
-    """None where the very moment of each event matters."""
+    """None where the very moment of each event matters. `workers` is their number, and the step that they are at."""
     if contract.agent.deadline or any(effect.settle or effect.key_lifetime for effect in contract.effects.values()):
         return None
     # An agent that has written nothing down cannot tell how long the one before it waited, or quote its replies.

@@ -8,6 +8,7 @@ import stat
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from indoubt.tester.net.dns import AddressBook
 from indoubt.tester.net.endpoints import LOCALHOST, Address
@@ -85,7 +86,7 @@ class NetworkGuard:
         if is_datagram:
             stand_in = self._resolver_port if port == _DNS_PORT else None
         else:
-            stand_in = self._redirects.get((host, port))
+            stand_in = self._redirects.get((host, port)) or self._find_by_pattern(host, port)
         if stand_in is not None:
             if is_datagram and trap.name == "connect":
                 self._name_servers[_socket_of(trap)] = address
@@ -101,6 +102,10 @@ class NetworkGuard:
             return self._check_loopback(number if "." in number else LOCALHOST, port, is_datagram=is_datagram)
         self._report(BlockedAddress(host, port))
         return errno.ECONNREFUSED
+
+    def _find_by_pattern(self, host: str, port: int) -> int | None:
+        found = (to for (pattern, at), to in self._redirects.items() if at == port and fnmatchcase(host, pattern))
+        return next(found, None)
 
     def _sign_as_name_server(self, trap: Trap) -> None:
         """c-ares, which Node and gRPC use, drops an answer that is not from the server that it asked."""

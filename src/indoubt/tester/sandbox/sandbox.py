@@ -171,7 +171,7 @@ class Sandbox:
     def _open(self) -> None:
         spec, workspace = self.spec, self.workspace
         names = [endpoint.name for endpoint in spec.endpoints if not endpoint.is_for_probe]
-        hosts = (host for endpoint in spec.endpoints for host, _ in endpoint.addresses)
+        hosts = (host for endpoint in spec.endpoints for host, _ in endpoint.addresses if "*" not in host)
         self._names = AddressBook(hosts, shares_machines_files=not spec.has_namespaces)
         order = orders.Open(
             folder=str(self.folder),
@@ -221,7 +221,8 @@ class Sandbox:
     def _make_supervisor(self, listener: int, root: int) -> Supervisor:
         report = self.attempts.setdefault
         ports = {each: self.port_of(each.name) for each in self.spec.endpoints if not each.is_for_probe}
-        redirects = {address: port for endpoint, port in ports.items() for address in endpoint.addresses}
+        by_rank = sorted(ports.items(), key=lambda each: not each[0].is_usual)
+        redirects = {address: port for endpoint, port in by_rank for address in endpoint.addresses}
         all_ports = self.resolver.getsockname()[1], set(ports.values()), redirects
         files = FileGuard(self.spec, root, self.workspace, report)
         self._owned.callback(files.remove_shared_memory)

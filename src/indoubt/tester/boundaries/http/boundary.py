@@ -4,6 +4,7 @@ import re
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -12,7 +13,13 @@ from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunC
 from indoubt.tester.boundaries.commit_observer import CommitObserver, ObserverState
 from indoubt.tester.boundaries.effect_store import EffectStore
 from indoubt.tester.boundaries.http.caller import HttpCaller, serve_http
-from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST, ServiceStandIn, ServiceState
+from indoubt.tester.boundaries.http.dynamodb import DynamoStandIn
+from indoubt.tester.boundaries.http.keys import declared_place
+from indoubt.tester.boundaries.http.profile import Profile
+from indoubt.tester.boundaries.http.profile_choice import possible_profiles, profile_for_request
+from indoubt.tester.boundaries.http.profile_stand_in import ProfileStandIn
+from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST, ServiceStandIn
+from indoubt.tester.boundaries.http.state import ServiceState
 from indoubt.tester.boundaries.http.table import Service, normalise_service
 from indoubt.tester.boundaries.http.upstream import UpstreamStandIn
 from indoubt.tester.boundaries.http.upstream_server import fresh_upstream
@@ -44,9 +51,13 @@ class HttpBoundary(Boundary):
     CALL_TYPES = (HTTP_REQUEST,)
 
     @classmethod
-    def read_table(cls, table: object) -> dict[str, Service]:
+    def read_table(cls, table: object, folder: Path) -> dict[str, Service]:
         services = read_named(Service, cls.TABLE, table)
-        return {name: normalise_service(service, f"services.{name}") for name, service in services.items()}
+        services = {name: normalise_service(each, f"services.{name}", folder) for name, each in services.items()}
+        for name, service in services.items():
+            with at(f"services.{name}.openapi"):
+                possible_profiles(service)
+        return services
 
     @classmethod
     def read_effect(cls, effect: Effect, place: str) -> Effect:
@@ -57,6 +68,16 @@ class HttpBoundary(Boundary):
         if effect.key_header is not None and not re.fullmatch(r"[\w-]+", effect.key_header):
             raise InputError(f'{place}.key_header: expected the name of a header, like "Idempotency-Key"')
         return replace(effect, request=request, lookup=lookup)
+
+    @classmethod
+    def complete_effect(cls, effect: Effect, contract: Contract) -> Effect:
+        service = services_of(contract)[effect.service]
+        if (place := declared_place(service, effect)) is not None:
+            return replace(effect, key_header=place.header, key_argument=place.argument)
+        for profile in possible_profiles(service):
+            if effect.route.partition(" ")[0] in profile.keys.methods:
+                return replace(effect, key_header=profile.keys.header)
+        return effect
 
     @classmethod
     def read_routes(cls, contract: Contract) -> dict[tuple[str, str], str]:
@@ -95,18 +116,40 @@ class HttpBoundary(Boundary):
         self._stand_ins: dict[str, ServiceStandIn] = {}
         for number, (name, service) in enumerate(services_of(context.contract).items()):
             self._stand_ins[name] = self._make_stand_in(number, name, service, state.setdefault(name, ServiceState()))
+        self._state = state
+        self._with_profiles: dict[tuple[str, str], ServiceStandIn] = {}
+        self._serving: WeakKeyDictionary[Call, ServiceStandIn] = WeakKeyDictionary()
 
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
         name = endpoint.removeprefix("services.")
 
         def on_request(connection: Connection, request: Request) -> None:
-            stand_in, site_of = self._stand_ins[name], self.context.site_of
-            self.submit(name, HttpCaller(connection), lambda: stand_in.open(request, site_of(request.client_port)))
+            profile = profile_for_request(services_of(self.context.contract)[name], request)
+            stand_in = self._stand_ins[name] if profile is None else self._with_profile(name, profile)
+
+            def open_call() -> Call:
+                call = stand_in.open(request, self.context.site_of(request.client_port))
+                self._serving[call] = stand_in
+                return call
+
+            self.submit(name, HttpCaller(connection, stand_in.error, stand_in.note_error), open_call)
 
         return serve_http(self.context, name, accepted, on_request)
 
     def perform(self, call: Call, done: Done) -> None:
-        done(self._stand_ins[call.service].answer(call))
+        done(self._serving[call].answer(call))
+
+    def end_worker(self) -> None:
+        for name, service in services_of(self.context.contract).items():
+            for profile in possible_profiles(service) if self._state[name].saved else ():
+                self._with_profile(name, profile).end_worker()
+
+    def _with_profile(self, name: str, profile: Profile) -> ServiceStandIn:
+        if (name, profile.name) not in self._with_profiles:
+            kind = DynamoStandIn if profile.engine == "dynamodb" else ProfileStandIn
+            service, store = services_of(self.context.contract)[name], self._stand_ins[name].store
+            self._with_profiles[name, profile.name] = kind(service, store, self._state[name], profile)
+        return self._with_profiles[name, profile.name]
 
     def end_run(self) -> None:
         for stand_in in self._stand_ins.values():

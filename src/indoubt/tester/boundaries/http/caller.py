@@ -14,15 +14,21 @@ _RETRY_LATER = (503, 429)
 _MISLEADING: dict[Sees, Response] = {
     "garbage": Response(200, b"<html>Bad gat", {"Content-Type": "application/json"}),
     "refusal": Response.json(200, {"ok": False, "error": "the request was refused"}),
-    "in_flight": Response.error(409, "a request with this idempotency key is still in flight"),
 }
+_STATUSES: dict[Sees, int] = {"garbage": 200, "refusal": 200, "in_flight": 409}
 
 
 class HttpCaller:
     """The client of one request."""
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    def __init__(
+        self,
+        connection: Connection,
+        error: Callable[[int, str], Response] = Response.error,
+        on_error: Callable[[Call, int], None] | None = None,
+    ) -> None:
+        """`error` gives a failure in the service's own form."""
+        self.connection, self._error, self._on_error = connection, error, on_error
 
     def deliver(self, response: Response) -> None:
         self.connection.respond(response)
@@ -31,12 +37,17 @@ class HttpCaller:
         if sees == "half_answer" and call.answer is not None:
             self.deliver(call.answer.response.cut_in_half())
             return None
+        status = _STATUSES.get(sees) or call.type.error_status(fault) or 500
         if sees in _MISLEADING:
             response = _MISLEADING[sees]
+        elif sees == "in_flight":
+            response = self._error(status, "a request with this idempotency key is still in flight")
         else:
-            status = call.type.error_status(fault) or 500
-            headers = {"Retry-After": "1"} if status in _RETRY_LATER else {}
-            response = Response.error(status, "the service could not handle the request", headers)
+            response = self._error(status, "the service could not handle the request")
+        if status in _RETRY_LATER and response.status in _RETRY_LATER:
+            response.headers.setdefault("Retry-After", "1")
+        if self._on_error is not None:
+            self._on_error(call, status)
         self.deliver(response)
         # A 2xx whose body cannot be read is still the service's word that the write was applied.
         shows = call.shows if response.status < 300 else []
@@ -49,7 +60,7 @@ class HttpCaller:
         self.connection.pipe.close(reset=True)
 
     def reject(self) -> None:
-        self.deliver(Response.error(400, "indoubt's stand-in cannot serve this request"))
+        self.deliver(self._error(400, "indoubt's stand-in cannot serve this request"))
 
 
 def serve_http(

@@ -1,15 +1,19 @@
 """`[services.NAME]` in the contract."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from indoubt.common.inputs import InputError, at
+from indoubt.common.inputs import InputError, at, suggest
+from indoubt.tester.boundaries.http.profile import all_profiles
 from indoubt.tester.contract.model import Command, Host
 from indoubt.tester.contract.routes import normalise_route
 from indoubt.tester.contract.values import is_loopback, normalise_host
+
+NO_PROFILE = "none"
 
 
 class Upstream(Struct, frozen=True, kw_only=True):
@@ -24,21 +28,37 @@ class Service(Struct, frozen=True, kw_only=True):
     env: Annotated[str | None, Meta(examples=['"SHOP_URL"'])] = None
     host: Host = None
     upstream: Upstream | None = None
+    profile: Annotated[str | None, Meta(examples=['"stripe"'])] = None
+    openapi: Annotated[str | None, Meta(examples=['"openapi.yaml"'])] = None
+    key_header: Annotated[str | bool | None, Meta(examples=['"Idempotency-Key", or false'])] = None
+    key_argument: Annotated[str | None, Meta(examples=['"idempotency_key"'])] = None
+    existing: Annotated[list[str], Meta(examples=['["issue"]'])] = []
+    table_keys: Annotated[dict[str, list[str]], Meta(examples=['{ orders = ["order_id"] }'])] = {}
     reads: Annotated[list[str], Meta(examples=['["POST /oauth/token"]'])] = []
     replies: Annotated[dict[str, Any], Meta(examples=['{ "GET /orders/{order}" = { total = 40 } }'])] = {}
 
 
-def normalise_service(service: Service, place: str) -> Service:
+def normalise_service(service: Service, place: str, folder: Path) -> Service:
     if service.env is None and service.host is None:
         raise InputError(f'{place}.env: missing; add it, such as "SHOP_URL", or give the fixed host')
+    if service.key_header is True or not re.fullmatch(r"[\w-]*", service.key_header or ""):
+        raise InputError(f'{place}.key_header: expected the name of a header, like "Idempotency-Key", or false')
+    profile = service.profile and service.profile.lower()
+    if profile not in (None, NO_PROFILE) and profile not in all_profiles():
+        raise InputError(f"{place}.profile: there is no {profile!r}; {suggest(profile, [*all_profiles(), NO_PROFILE])}")
+    if sum(bool(each) for each in (profile, service.openapi, service.upstream)) > 1:
+        raise InputError(f"{place}: give only one of profile, openapi and upstream")
     with at(f"{place}.host"):
         host = normalise_host(service.host)
     with at(f"{place}.reads"):
         reads = [normalise_route(route) for route in service.reads]
     with at(f"{place}.replies"):
         replies = {normalise_route(route): body for route, body in service.replies.items()}
+    openapi = service.openapi and str(folder / service.openapi)
     upstream = service.upstream and _normalise_upstream(service.upstream, f"{place}.upstream")
-    return replace(service, host=host, reads=reads, replies=replies, upstream=upstream)
+    return replace(
+        service, host=host, reads=reads, replies=replies, upstream=upstream, profile=profile, openapi=openapi
+    )
 
 
 def _normalise_upstream(upstream: Upstream, place: str) -> Upstream:

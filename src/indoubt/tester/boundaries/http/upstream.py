@@ -8,10 +8,13 @@ import msgspec
 from indoubt.history.events import HttpReply, HttpRequest
 from indoubt.tester.boundaries.commit_observer import CommitObserver
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
-from indoubt.tester.boundaries.http.stand_in import ServiceStandIn, ServiceState
+from indoubt.tester.boundaries.http.keys import KeyPlace
+from indoubt.tester.boundaries.http.stand_in import ServiceStandIn
+from indoubt.tester.boundaries.http.state import ServiceState
 from indoubt.tester.boundaries.http.table import Service
 from indoubt.tester.boundaries.outside_commands import PATIENCE_SECONDS
 from indoubt.tester.boundaries.payload import Payload
+from indoubt.tester.contract.model import Effect
 from indoubt.tester.engine.calls import Answer
 from indoubt.tester.errors import UnservedError
 from indoubt.tester.net.http_server import Request, Response
@@ -28,6 +31,10 @@ class UpstreamStandIn(ServiceStandIn):
         super().__init__(service, store, state)
         self.observer = observer
         self._url = url
+
+    def key_place(self, request: Request, payload: Payload, effect: Effect | None) -> KeyPlace:
+        """The real server has the say, so there is nothing to confirm."""
+        return super().key_place(request, payload, effect)._replace(is_confirmed=True)
 
     def answer_write(self, write: Write, request: Request) -> Answer:
         self.observer.expect(write)

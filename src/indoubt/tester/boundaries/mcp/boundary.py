@@ -3,10 +3,12 @@
 import os
 import socket
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
 from indoubt.tester.boundaries.http.caller import serve_http
+from indoubt.tester.boundaries.mcp.hosted import HostedServer
 from indoubt.tester.boundaries.mcp.stdio import StdioSession
 from indoubt.tester.boundaries.mcp.streamable import StreamableProxy
 from indoubt.tester.boundaries.mcp.table import McpServer, read_servers
@@ -14,7 +16,7 @@ from indoubt.tester.boundaries.mcp.tools import OVER_HTTP, OVER_STDIO, Tools, To
 from indoubt.tester.boundaries.outside_commands import run_in_view
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.engine.calls import Call
-from indoubt.tester.net.endpoints import LOCALHOST, Endpoint
+from indoubt.tester.net.endpoints import LOCALHOST, Endpoint, web_addresses
 from indoubt.tester.net.pipes import Pipe
 from indoubt.tester.probe.orders import Channel
 from indoubt.tester.probe.protocol import BYTECODE_VARIABLE, SETTINGS_VARIABLE
@@ -40,12 +42,12 @@ class McpBoundary(Boundary):
     CALL_TYPES = (OVER_STDIO, OVER_HTTP)
 
     @classmethod
-    def read_table(cls, table: object) -> dict[str, McpServer]:
-        return read_servers(table)
+    def read_table(cls, table: object, folder: Path) -> dict[str, McpServer]:
+        return read_servers(table, folder)
 
     @classmethod
     def needs(cls, contract: Contract, struck_events: frozenset[str]) -> Needs:
-        servers = servers_of(contract)
+        servers = {name: server for name, server in servers_of(contract).items() if server.command}
         stdio = {name: server.command for name, server in servers.items() if server.url is None}
         urls = {name: urlsplit(server.url) for name, server in servers.items() if server.url}
         endpoints = [Endpoint(RELAY_ENDPOINT, is_for_probe=True)] if stdio else []
@@ -55,6 +57,11 @@ class McpBoundary(Boundary):
             else:
                 variables = {variable: f"http://127.0.0.1:{{port}}{url.path}"}
                 endpoints.append(Endpoint(f"mcp.{name}", variables=variables, is_chosen=True))
+        for name, server in servers_of(contract).items():
+            if not server.command:
+                variables = {server.env: "http://127.0.0.1:{port}/mcp"} if server.env else {}
+                addresses = web_addresses(server.host)
+                endpoints.append(Endpoint(f"mcp.{name}", addresses, variables, bool(addresses), is_chosen=True))
         return Needs(
             endpoints=endpoints,
             commands=[server.command for server in servers.values()],
@@ -70,7 +77,11 @@ class McpBoundary(Boundary):
         self._tools: dict[str, Tools] = {}
         self._proxies: dict[str, StreamableProxy] = {}
         self._sessions: list[StdioSession] = []
+        self._hosted: dict[str, HostedServer] = {}
         for name, server in self._servers.items():
+            if not server.command:
+                self._hosted[name] = HostedServer(name, server, self, state.setdefault(name, ToolsState()))
+                continue
             lister = partial(run_in_view, context, server.list_effects) if server.list_effects else None
             self._tools[name] = Tools(name, server, self, state.setdefault(name, ToolsState()), lister)
             if server.url is not None:
@@ -82,10 +93,13 @@ class McpBoundary(Boundary):
             self.context.reactor.watch(accepted[0].fileno(), partial(self._start_session, accepted[0]))
             return None
         name = endpoint.removeprefix("mcp.")
-        return serve_http(self.context, name, accepted, self._proxies[name].handle)
+        return serve_http(self.context, name, accepted, (self._hosted.get(name) or self._proxies[name]).handle)
 
     def perform(self, call: Call, done: Done) -> None:
-        self._tools[call.service].perform(call, done)
+        if call.service in self._hosted:
+            done(self._hosted[call.service].answer(call))
+        else:
+            self._tools[call.service].perform(call, done)
 
     def find_problem(self) -> str | None:
         names = (name for name, proxy in self._proxies.items() if proxy.has_died)

@@ -1,11 +1,12 @@
 """A conversation and its next move, in no provider's format."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import msgspec
 
-from indoubt.tester.net.http_server import Response
+from indoubt.tester.net.http_server import Request, Response
 
 Schema = dict[str, Any]
 
@@ -14,6 +15,7 @@ Schema = dict[str, Any]
 class Said:
     by_model: bool
     text: str
+    is_instruction: bool = False  # the program's, rather than its user's
 
 
 @dataclass
@@ -43,6 +45,16 @@ class Conversation:
     must_call: bool = False
     is_kept: bool = False  # by the server, so that a later request need send only what is new
     previous: str | None = None  # an earlier reply, whose conversation this one goes on with
+    manner: str = ""  # which of its dialect's ways to answer it asks for
+
+    @property
+    def opening(self) -> list[Said]:
+        """The instructions, and the first thing that the user said."""
+        said = [item for item in self.items if isinstance(item, Said) and not item.by_model]
+        return [
+            *(each for each in said if each.is_instruction),
+            *[each for each in said if not each.is_instruction][:1],
+        ]
 
 
 @dataclass
@@ -61,13 +73,46 @@ class Move:
 class Dialect(Protocol):
     """A module that speaks one provider's format."""
 
-    PATH: str
+    PATH: re.Pattern[str]
 
-    def read(self, body: bytes) -> Conversation: ...
+    def read(self, request: Request) -> Conversation: ...
 
-    def read_reply(self, body: bytes) -> list[Item]: ...
+    def find_refusal(self, conversation: Conversation) -> str | None:
+        """Why the real API would answer 400."""
 
     def write(self, conversation: Conversation, move: Move) -> Response: ...
+
+    def error(self, status: int, message: str) -> Response: ...
+
+
+def find_unpaired(items: list[Item], *, must_adjoin: bool = True) -> ToolUse | ToolResult | None:
+    """A tool call with no result, or a result with no call."""
+    waiting: dict[str, ToolUse] = {}
+    for item in items:
+        if isinstance(item, ToolUse):
+            waiting[item.id] = item
+        elif isinstance(item, ToolResult):
+            if waiting.pop(item.call_id, None) is None:
+                return item
+        elif waiting and must_adjoin and not item.by_model:
+            break
+    return next(iter(waiting.values()), None)
+
+
+def with_call_ids(items: list[Item]) -> list[Item]:
+    """For a format without ids, in which a result has its tool's name, or nothing, and pairs up by order."""
+    waiting: list[ToolUse] = []
+    for position, item in enumerate(items):
+        if isinstance(item, ToolUse):
+            item.id = f"item{position}"
+            waiting.append(item)
+        elif isinstance(item, ToolResult):
+            if use := next((use for use in waiting if item.call_id in (use.name, "")), None):
+                waiting.remove(use)
+                item.call_id = use.id
+        elif not item.by_model:
+            waiting.clear()
+    return items
 
 
 def text_of(content: object) -> str:

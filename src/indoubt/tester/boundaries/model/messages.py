@@ -1,5 +1,6 @@
-"""Anthropic's Messages format."""
+"""Anthropic's Messages format, also as Bedrock and Vertex serve it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,29 +13,47 @@ from indoubt.tester.boundaries.model.conversation import (
     Said,
     ToolResult,
     ToolUse,
+    find_unpaired,
     halves,
     text_of,
     to_json,
 )
-from indoubt.tester.net.http_server import Response
+from indoubt.tester.boundaries.model.event_stream import event_stream
+from indoubt.tester.net.http_server import Request, Response
 
-PATH = "/v1/messages"
+PATH = re.compile(r"/v1/messages$|:(streamR|r)awPredict$|^/model/.*anthropic.*/invoke(-with-response-stream)?$")
+USUAL_PATH = "/v1/messages"
 
 
-def read(body: bytes) -> Conversation:
-    request = msgspec.json.decode(body)
-    system = [Said(False, text)] if (text := text_of(request.get("system"))) else []
+def read(sent: Request) -> Conversation:
+    request = msgspec.json.decode(sent.body)
+    system = [Said(False, text, True)] if (text := text_of(request.get("system"))) else []
     wanted = (request.get("output_config") or {}).get("format") or request.get("output_format")
     return Conversation(
         model=request.get("model", ""),
-        streams=bool(request.get("stream")),
+        streams=bool(request.get("stream")) or sent.path.endswith("-stream"),
         tools={tool["name"]: tool.get("input_schema") or {} for tool in request.get("tools") or () if "name" in tool},
         items=[*system, *(item for message in request["messages"] for item in _items(message))],
         output_schema=wanted.get("schema", {}) if wanted else None,
         must_call=(request.get("tool_choice") or {}).get("type") in ("any", "tool"),
         is_kept=bool(request.get("thread")),
         previous=(request.get("thread") or {}).get("previous_message_id", "").removeprefix("msg_"),
+        manner="bedrock" if sent.path.startswith("/model/") else "",
     )
+
+
+def find_refusal(conversation: Conversation) -> str | None:
+    match find_unpaired(conversation.items):
+        case ToolUse(call_id):
+            return f"`tool_use` ids were found without `tool_result` blocks immediately after: {call_id}"
+        case ToolResult(call_id):
+            return f"unexpected `tool_use_id` found in `tool_result` blocks: {call_id}"
+    return None
+
+
+def error(status: int, message: str) -> Response:
+    kind = "invalid_request_error" if status == 400 else "api_error"
+    return Response.json(status, {"type": "error", "error": {"type": kind, "message": message}})
 
 
 def read_reply(body: bytes) -> list[Item]:
@@ -69,7 +88,10 @@ def write(conversation: Conversation, move: Move) -> Response:
     }
     if not conversation.streams:
         return Response.json(200, message)
-    return Response.events((name, {"type": name, **fields}) for name, fields in _events(message))
+    events = [(name, {"type": name, **fields}) for name, fields in _events(message)]
+    if conversation.manner == "bedrock":
+        return event_stream(("chunk", {"bytes": msgspec.json.encode(event)}) for _, event in events)
+    return Response.events(events)
 
 
 def _events(message: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

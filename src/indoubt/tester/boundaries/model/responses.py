@@ -1,10 +1,12 @@
 """OpenAI's Responses format."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from indoubt.tester.boundaries.model import chat
 from indoubt.tester.boundaries.model.conversation import (
     Conversation,
     Item,
@@ -12,27 +14,31 @@ from indoubt.tester.boundaries.model.conversation import (
     Said,
     ToolResult,
     ToolUse,
+    find_unpaired,
     from_json,
     halves,
     text_of,
     to_json,
 )
 from indoubt.tester.errors import UnservedError
-from indoubt.tester.net.http_server import Response
+from indoubt.tester.net.http_server import Request, Response
 
-PATH = "/responses"
+PATH = re.compile(r"/responses$")
+USUAL_PATH = "/responses"
 
 _Event = tuple[str, dict[str, Any]]
 
+error = chat.error
 
-def read(body: bytes) -> Conversation:
-    request = msgspec.json.decode(body)
+
+def read(sent: Request) -> Conversation:
+    request = msgspec.json.decode(sent.body)
     if request.get("conversation"):
         raise UnservedError("the model stand-in keeps no Conversations; it does follow previous_response_id")
     given = request.get("input") or []
     entries = [{"role": "user", "content": given}] if isinstance(given, str) else given
     previous = request.get("previous_response_id")
-    instructions = [Said(False, request["instructions"])] if request.get("instructions") and not previous else []
+    instructions = [Said(False, request["instructions"], True)] if request.get("instructions") else []
     wanted = (request.get("text") or {}).get("format") or {}
     return Conversation(
         model=request.get("model", ""),
@@ -46,6 +52,15 @@ def read(body: bytes) -> Conversation:
     )
 
 
+def find_refusal(conversation: Conversation) -> str | None:
+    match find_unpaired(conversation.items, must_adjoin=False):
+        case ToolUse(call_id):
+            return f"No tool output found for function call {call_id}."
+        case ToolResult(call_id):
+            return f"No tool call found for function call output with call_id {call_id}."
+    return None
+
+
 def read_reply(body: bytes) -> list[Item]:
     return [item for entry in msgspec.json.decode(body)["output"] for item in _items(entry)]
 
@@ -56,9 +71,13 @@ def _items(entry: dict[str, Any]) -> Iterator[Item]:
     elif entry.get("type") == "function_call_output":
         yield ToolResult(entry["call_id"], text_of(entry.get("output")))
     elif entry.get("type") == "item_reference":
-        raise UnservedError("the model stand-in cannot follow an item_reference; have the agent send whole items")
+        # The server keeps each item, so a client may send only its id. Ours say what they were.
+        if entry["id"].startswith("fc_"):
+            yield ToolUse(entry["id"].removeprefix("fc_"), "", {})
+        elif not entry["id"].startswith("msg_"):
+            raise UnservedError("the model stand-in cannot follow an item_reference; have the agent send whole items")
     elif "role" in entry and (text := text_of(entry.get("content"))):
-        yield Said(entry["role"] == "assistant", text)
+        yield Said(entry["role"] == "assistant", text, entry["role"] in ("system", "developer"))
 
 
 def write(conversation: Conversation, move: Move) -> Response:

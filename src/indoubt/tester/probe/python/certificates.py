@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from fnmatch import fnmatchcase
 from typing import Any
 
 
@@ -24,6 +25,9 @@ def defer_certificate_loading(ssl: Any, stood_in: list[str]) -> None:
     """Every new HTTP client parses the whole bundle, though most never reach a host that it vouches for."""
     kind = ssl.SSLContext
 
+    def is_stood_in(host: object) -> bool:
+        return isinstance(host, str) and any(fnmatchcase(host, pattern) for pattern in stood_in)
+
     def deferred(load: Any) -> Any:
         def remember(context: Any, *args: Any, **options: Any) -> None:
             file = args[0] if args else options.get("cafile")
@@ -35,7 +39,7 @@ def defer_certificate_loading(ssl: Any, stood_in: list[str]) -> None:
 
     def after_loading(use: Any) -> Any:
         def load_and_use(context: Any, *args: Any, **options: Any) -> Any:
-            if not any(isinstance(given, str) and given in stood_in for given in (*args, *options.values())):
+            if not any(is_stood_in(given) for given in (*args, *options.values())):
                 # Loading twice is harmless, so racing threads need no lock.
                 for load, load_args, load_options in vars(context).get("_indoubt_loads", ()):
                     load(context, *load_args, **load_options)

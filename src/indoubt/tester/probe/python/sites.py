@@ -8,10 +8,12 @@ from types import FrameType
 from typing import Any
 
 from ..protocol import CallSite
+from .hooks import after_import
 from .link import Link
 from .origins import Origins
 
 _REQUEST_STARTS = (b"POST", b"GET ", b"PUT ", b"PATC", b"DELE", b"HEAD")
+_TLS_DATA = b"\x17\x03"
 
 
 def find_site(origins: Origins) -> str | None:
@@ -37,7 +39,9 @@ def report_call_sites(link: Link, origins: Origins) -> None:
 
     def reporting_sender(send: Any) -> Any:
         def send_and_report(connection: socket.socket, data: Any, *flags: int) -> Any:
-            if isinstance(data, (bytes, bytearray, memoryview)) and bytes(data[:4]) in _REQUEST_STARTS:
+            if isinstance(data, (bytes, bytearray, memoryview)) and bytes(data[:4]).startswith(
+                (*_REQUEST_STARTS, _TLS_DATA)
+            ):
                 report(connection)
             return send(connection, data, *flags)
 
@@ -58,3 +62,4 @@ def report_call_sites(link: Link, origins: Origins) -> None:
     kind.connect = connect_and_report
     kind.send = reporting_sender(kind.send)
     kind.sendall = reporting_sender(kind.sendall)
+    after_import("ssl", lambda ssl: setattr(ssl.SSLSocket, "send", reporting_sender(ssl.SSLSocket.send)))

@@ -1,0 +1,135 @@
+"""What one of `init`'s runs shows that the next should have."""
+
+import copy
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from indoubt.history.events import HttpRequest, Unserved, WorkerExit
+from indoubt.tester.boundaries.learning import ObservedWrite
+from indoubt.tester.boundaries.model.boundary import MODEL
+from indoubt.tester.boundaries.model.dialects import dialect_of
+from indoubt.tester.contract.model import Contract
+from indoubt.tester.drafting.dummies import variables_asked_for
+from indoubt.tester.drafting.model_author import ModelAuthor
+from indoubt.tester.drafting.variables import Project, Tables, add_entry
+from indoubt.tester.explorer.saved_state import is_no_op
+from indoubt.tester.runner.blocked_hosts import entry_for, is_telemetry, server_on_port
+from indoubt.tester.runner.plan import RunOutcome
+from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, UnansweredPort
+
+_ONLY_READS = re.compile(r"(?i)(token|oauth2?|search|query|auth\.test|login|authenticate)(\.json)?$")
+_MCP_OPENINGS = ("initialize", "server/discover", "tools/list", "tools/call")
+_TOOL_ERROR = re.compile(
+    r"""(?i:^\W*(error|exception|traceback|an error occurred|failed)\b)|\w(Error|Exception)\b|["']error["']: ?["'{]"""
+)
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """A run, and the contract that it had."""
+
+    tables: Tables
+    contract: Contract
+    outcome: RunOutcome
+    author: ModelAuthor
+
+    @property
+    def has_failed(self) -> bool:
+        exits = [event for event in self.outcome.events if isinstance(event, WorkerExit)]
+        return not exits or exits[-1].code != 0
+
+    @property
+    def tool_errors(self) -> dict[str, str]:
+        """Those that a framework caught, and told the model of."""
+        results = self.outcome.observations.last_results.items()
+        return {name: text for name, (text, is_flagged) in results if is_flagged or _TOOL_ERROR.search(text)}
+
+
+def with_what_it_reached(found: Discovery, project: Project) -> Tables:
+    tables = copy.deepcopy(found.tables)
+    _add_addresses(tables, found)
+    _add_stdio_servers(tables, found)
+    for write in found.outcome.observations.writes:
+        if isinstance(write.event, HttpRequest) and write.event.service in tables.get("services", {}):
+            _sort_out(tables, write, has_profile=write.event.service in found.outcome.observations.profiles)
+    if tables == found.tables and (found.has_failed or found.tool_errors or is_no_op(found.outcome.events)):
+        _add_variables(tables, found, project)
+    if tables == found.tables and is_no_op(found.outcome.events):
+        _add_something_to_find(tables, found)
+    return tables
+
+
+def _add_addresses(tables: Tables, found: Discovery) -> None:
+    attempts = found.outcome.observations.attempts
+    is_short = found.has_failed or found.tool_errors or is_no_op(found.outcome.events)
+    for attempt in attempts:
+        entry = None
+        if isinstance(attempt, BlockedAddress) and is_telemetry(attempt.host):
+            ignored = tables.setdefault("network", {}).setdefault("ignore", [])
+            ignored += [] if attempt.host in ignored else [attempt.host]
+        elif isinstance(attempt, BlockedAddress) and attempt.port is not None:
+            entry = entry_for(attempt.host, attempt.port)
+        elif isinstance(attempt, UnansweredPort):
+            entry = entry_for("localhost", attempt.port)
+        port = getattr(attempt, "port", None)
+        is_local = isinstance(attempt, UnansweredPort) or (
+            isinstance(attempt, BlockedAddress) and attempt.host in ("localhost", "127.0.0.1")
+        )
+        if (
+            entry is None
+            and is_local
+            and is_short
+            and port
+            and not server_on_port(port)
+            and Listening(port) not in attempts
+        ):
+            entry = "services", "local", {"host": f"localhost:{port}"}
+        if entry is not None:
+            add_entry(tables, *entry)
+
+
+def _add_stdio_servers(tables: Tables, found: Discovery) -> None:
+    for command in found.outcome.observations.undeclared_servers:
+        # The agent's own interpreter is written as the agent's command has it.
+        is_same = os.path.basename(command[0]).startswith("python") and "python" in tables["agent"]["command"][0]
+        words = [tables["agent"]["command"][0], *command[1:]] if is_same else command
+        add_entry(tables, "mcp", Path(words[-1]).stem, {"command": words})
+
+
+def _sort_out(tables: Tables, write: ObservedWrite, *, has_profile: bool) -> None:
+    """Some of what looks like a service's write is a model's call, an MCP session or a read."""
+    name, route, fields = write.event.service, write.event.route, write.fields
+    service = tables["services"][name]
+    names_a_model = "model" in fields or "/model" in write.path or "/deployments/" in write.path
+    if names_a_model and (dialect_of(write.path) or re.search(r"(?i)/embed(dings)?$|embedcontents?$", write.path)):
+        del tables["services"][name]
+        key = "host" if "host" in service else "env"
+        tables[MODEL][key] = [*tables[MODEL].get(key, ()), service[key]]
+    elif "jsonrpc" in fields and fields.get("method") in _MCP_OPENINGS:
+        del tables["services"][name]
+        tables.setdefault("mcp", {})[name] = {key: service[key] for key in ("host", "env") if key in service}
+    elif (
+        not has_profile
+        and "query" not in write.event.route.partition("/graphql")[2].lower()
+        and _ONLY_READS.search(route)
+    ):
+        service["reads"] = list(dict.fromkeys([*service.get("reads", ()), route]))
+
+
+def _add_variables(tables: Tables, found: Discovery, project: Project) -> None:
+    taken = {variable for each in tables.get("services", {}).values() if (variable := each.get("env"))}
+    for error in (found.outcome.output, *found.tool_errors.values()):
+        for name in variables_asked_for(error):
+            if project.may_set(name) and name not in taken:
+                tables["agent"]["env"].setdefault(name, project.value_for(name))
+
+
+def _add_something_to_find(tables: Tables, found: Discovery) -> None:
+    """An agent that works through a list does nothing if the list is empty."""
+    if any(isinstance(event, Unserved) for event in found.outcome.events):
+        return
+    for name, kind in found.outcome.observations.empty_lists[:1]:
+        service = tables["services"][name]
+        service["existing"] = list(dict.fromkeys([*service.get("existing", ()), kind]))
