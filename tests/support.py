@@ -10,6 +10,7 @@ import sys
 import textwrap
 import threading
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,27 @@ WAITS = {
     "alarm": "import signal; signal.signal(signal.SIGALRM, lambda *_: None); signal.alarm(3600); signal.pause()",
 }
 
+# A tool loop with no SDK, so that it starts at once.
+MODEL_LOOP = """
+import inspect
+def run(tools, messages, instructions="Help."):
+    names = {tool.__name__: tool for tool in tools}
+    fields = lambda tool: {name: {"type": "string"} for name in inspect.signature(tool).parameters}
+    schemas = [{"name": name, "parameters": {"properties": fields(tool), "required": list(fields(tool))}} for name, tool in names.items()]
+    while True:
+        body = {"model": "m", "messages": [{"role": "system", "content": instructions}, *messages]}
+        body["tools"] = [{"type": "function", "function": schema} for schema in schemas]
+        with urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode(), 9) as reply:
+            messages.append(said := json.load(reply)["choices"][0]["message"])
+        for call in said.get("tool_calls") or ():
+            try: result = names[call["function"]["name"]](**json.loads(call["function"]["arguments"]))
+            except Exception as error: result = f"Error: {error!r}"
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": str(result)})
+        if not said.get("tool_calls"):
+            return said["content"]
+user = lambda text: [{"role": "user", "content": text}]
+"""
+
 CRASH_AFTER = {"event": "http.request", "ordinal": 1, "kind": "crash", "phase": "after"}
 TIMEOUT_BEFORE = {"event": "http.request", "ordinal": 1, "kind": "timeout", "phase": "before"}
 
@@ -89,10 +111,12 @@ def need_namespaces():
         missing("this system permits no namespaces")
 
 
-def indoubt(*words, cwd=None, prefix=(), env=None):
+def indoubt(*words, cwd=None, prefix=(), env=None, stdin=""):
     command = [*prefix, str(BIN / "indoubt"), *map(str, words)]
     variables = ENVIRONMENT | (env or {})
-    return subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600, check=False)
+    return subprocess.run(
+        command, cwd=cwd, env=variables, input=stdin, capture_output=True, text=True, timeout=600, check=False
+    )
 
 
 class Result(dict):
@@ -124,6 +148,18 @@ class Project:
     def file(self, name, text):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(textwrap.dedent(text))
+
+    def draft(self, source, *command, prelude=PRELUDE, **options):
+        """`init`, with the contract that it wrote as the result's `tables`."""
+        self.file("agent.py", prelude + textwrap.dedent(source))
+        drafted = indoubt("init", "--", *(command or ("python", "agent.py")), cwd=self.folder, **options)
+        drafted.tables = tomllib.loads((self.folder / "indoubt.toml").read_text())
+        drafted.words = " ".join(drafted.stdout.split())
+        return drafted
+
+    def add_line(self, table, line):
+        path = self.folder / "indoubt.toml"
+        path.write_text(path.read_text().replace(f"[{table}]\n", f"[{table}]\n{line}\n"))
 
     def check(self, *words, depth=1, path=None, **options):
         words = ["check", path or self.folder, "--depth", depth, "--json", *words]

@@ -47,7 +47,7 @@ def test_init_finds_a_url_variable_and_never_overwrites(project):
     assert indoubt("init", "--output", "new.toml", "--", "python", "agent.py", cwd=project.folder).returncode == 0
     drafted = tomllib.loads((project.folder / "new.toml").read_text())
     assert drafted["services"] == {"shop": {"env": "SHOP_URL"}}
-    effect = {"service": "shop", "request": "POST /refunds", "identity": ["order"], "key_header": "Idempotency-Key"}
+    effect = {"service": "shop", "request": "POST /refunds", "identity": ["order"], "unconfirmed_key": True}
     assert drafted["effects"] == {"refunds": effect}
 
 

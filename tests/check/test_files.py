@@ -317,7 +317,7 @@ def test_verbose_shows_events_and_output_in_order(project):
     project.write("print('before \\x1b[31m'); post(); print('after', file=sys.stderr)")
     (project.root / "s.json").write_text(json.dumps({"faults": [CRASH_AFTER]}))
     shown = indoubt("replay", "s.json", "agent", "-v", "--json", cwd=project.root)
-    last_run = " ".join(shown.stderr.partition("crash after http.request #1")[2].split())
+    last_run = " ".join(shown.stderr.partition("crash after request #1")[2].split())
     steps = ["worker-1 | before \\x1b[31m", "sends POST /refunds", "FAULT: the worker is killed", "worker-2 | after"]
     assert sorted(steps, key=last_run.index) == steps
     assert json.loads(shown.stdout)["verdict"] == "unrecoverable"

@@ -39,6 +39,8 @@ def _fill(template: Any, fields: Payload) -> Any:
         items = fill(template["$each"], fields) or []
         listed = items if isinstance(items, list) else [items]
         return [_fill(template["$as"], fields | {"item": item}) for item in listed]
+    if isinstance(template, dict) and "$if" in template:
+        return MISSING if fill(template["$if"], fields) is None else _fill(template["$then"], fields)
     if isinstance(template, dict):
         return {name: value for name, inner in template.items() if (value := _fill(inner, fields)) is not MISSING}
     if isinstance(template, list):

@@ -25,11 +25,15 @@ def normalise_route(text: str) -> str:
 
 def match_route(route: str, method: str, path: str) -> dict[str, str] | None:
     """The values of the route's parts, or None if the request is not for this route."""
-    found = _pattern(route).fullmatch(f"{method} {path.rstrip('/') or '/'}")
+    line = f"{method} {path.rstrip('/') or '/'}"
+    # A vendor's spec has thousands of routes, and most are ruled out by their ends, with no pattern compiled.
+    if not line.startswith(route.partition("{")[0]) or not line.endswith(route.rpartition("}")[2]):
+        return None
+    found = _pattern(route).fullmatch(line)
     return {name: unquote(value) for name, value in found.groupdict().items()} if found else None
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=16_384)
 def _pattern(route: str) -> re.Pattern[str]:
     pieces = _PART.split(route)
     return re.compile("".join(_group(piece) if index % 2 else re.escape(piece) for index, piece in enumerate(pieces)))

@@ -17,7 +17,7 @@ from indoubt.tester.drafting.recording import Recording
 from indoubt.tester.drafting.variables import Project, Tables, tables_for_variables
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.saved_state import find_saved_state, is_no_op
-from indoubt.tester.inputs.contract_file import read_tables
+from indoubt.tester.inputs.contract_file import CONTRACT_NAME, read_tables
 from indoubt.tester.options import Options
 from indoubt.tester.runner.plan import Plan
 from indoubt.tester.runner.setup import Setup
@@ -52,7 +52,7 @@ class Discoverer:
     def run(self, tables: Tables, recording: Recording | None = None) -> Discovery:
         self._on_run()
         author = ModelAuthor(recording, tables["agent"].get("stdin") or "", self._hand_off)
-        setup = Setup(read_tables(tables, self._folder, None), self._options, {MODEL: author})
+        setup = Setup(read_tables(tables, self._folder, self._folder / CONTRACT_NAME), self._options, {MODEL: author})
         with closing(Pool(setup, traces_reads=True)) as pool:
             return Discovery(tables, setup.contract, pool.run(PLAN), author)
 

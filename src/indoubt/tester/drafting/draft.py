@@ -98,7 +98,7 @@ def _try_out(draft: Draft, found: Discovery, options: Options, on_run: Callable[
     unstable: list[tuple[Place, str]] = []
     while True:
         on_run()
-        contract = read_tables(tomllib.loads(draft.text), found.contract.folder, None)
+        contract = read_tables(tomllib.loads(draft.text), found.contract.folder, found.contract.path)
         with closing(Pool(Setup(contract, options))) as pool:
             outcome = pool.run(PLAN)
         changed = _changed_identities(found, outcome.events)

@@ -87,7 +87,8 @@ class ModelAuthor:
         for name, chosen in waiting:
             call = ToolUse(f"call_{serial}", name, guesser.arguments(conversation.tools[name]) | chosen)
             # A chat without a memory shows the model each line alone, and "Thanks" is no reason to act again.
-            if self._made.setdefault(to_json([name, call.args]), part) is part:
+            what = {key: value for key, value in call.args.items() if not (self._background and is_free_text(key))}
+            if self._made.setdefault(to_json([name, what]), part) is part:
                 return Move(serial, calls=[call])
         guesser.reused = {}
         if output_tool is not None:

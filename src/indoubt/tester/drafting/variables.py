@@ -76,7 +76,8 @@ def tables_for_variables(project: Project, chosen: Sequence[str]) -> Tables:
     for variable in chosen:
         add_entry(tables, HttpBoundary.TABLE, name_for_variable(variable), {"env": variable})
     for boundary in reversed(BOUNDARIES):
-        offered = [name for name in free if name not in shaped and not _NOT_A_SERVICE.search(name)]
+        names = sorted({*free, *(named & project.dotenv.keys())} - shaped - set(chosen))
+        offered = [name for name in names if not _NOT_A_SERVICE.search(name)]
         for name, keys in boundary.entries_for_variables(offered, project.dotenv).items():
             add_entry(tables, boundary.TABLE, name, keys)
             free = [each for each in free if each not in keys.values()]

@@ -73,11 +73,14 @@ def _decoration(
 ) -> Iterator[Insertion]:
     if any(".effect(" in ast.unparse(each) for each in function.decorator_list):
         return
+    options = ", ".join(_options(tree, function, finding, contract))
+    is_one_of_several = sum(each.effect == finding.effect for each in finding.history.contract.expected) > 1
+    if is_one_of_several and not all(f"{{{name.rpartition('.')[2]}}}".lower() in options.lower() for name in finding.identity):
+        return  # the key would not tell the job's own effects apart, and all but the first would be skipped
     assert isinstance(outermost, ast.stmt)
     if not any(isinstance(node, ast.Name) and node.id == "ledger" for node in ast.walk(tree)):
         first_line = min(node.lineno for node in (outermost, *getattr(outermost, "decorator_list", ())))
         yield first_line - 1, 0, 'from indoubt import Ledger\n\nledger = Ledger("effects.db")\n\n\n'
-    options = ", ".join(_options(tree, function, finding, contract))
     yield function.lineno - 1, 0, f"{' ' * function.col_offset}@ledger.effect({options})\n"
 
 

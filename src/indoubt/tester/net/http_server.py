@@ -91,7 +91,8 @@ class Connection:
         has_body = response.status not in (204, 304) and not (self._head and self._head.method == b"HEAD")
         body = response.body if has_body else b""
         # A stream has no length, so only its missing last chunk shows that it was cut.
-        length = [] if response.is_cut else [("Content-Length", str(len(body)))]
+        size = len(response.body) if response.status == 200 else len(body)  # a HEAD is told what a GET would get
+        length = [] if response.is_cut else [("Content-Length", str(size))]
         self._send(_head(response.status, (*response.headers.items(), *length)))
         self._send(h11.Data(body[: len(body) // 2] if response.is_cut else body))
         if not response.is_cut:

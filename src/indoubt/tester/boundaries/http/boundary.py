@@ -109,7 +109,9 @@ class HttpBoundary(Boundary):
 
     @classmethod
     def entries_for_variables(cls, names: list[str], already_set: dict[str, str]) -> dict[str, dict[str, Any]]:
-        return {name_for_variable(name): {"env": name} for name in names if _URL_VARIABLE.fullmatch(name)}
+        """One that .env sets is left alone, and its service is found by its host."""
+        free = (name for name in names if _URL_VARIABLE.fullmatch(name) and not already_set.get(name))
+        return {name_for_variable(name): {"env": name} for name in free}
 
     def __init__(self, context: RunContext, state: dict[str, ServiceState]) -> None:
         super().__init__(context, state)

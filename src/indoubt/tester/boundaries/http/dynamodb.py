@@ -130,8 +130,8 @@ def _new_backend() -> Any:
 
 
 def _ask_moto(backend: Any, action: str, body: Payload) -> Response:
+    from moto.core.request import Request
     from moto.dynamodb.responses import DynamoHandler
-    from werkzeug import Request
 
     url, kind = "https://dynamodb.us-east-1.amazonaws.com/", {"Content-Type": "application/x-amz-json-1.0"}
     headers = {"X-Amz-Target": f"DynamoDB_20120810.{action}", **kind}

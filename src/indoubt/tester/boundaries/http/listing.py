@@ -12,7 +12,7 @@ from indoubt.tester.boundaries.http.state import StoredObject
 from indoubt.tester.boundaries.payload import MISSING, Payload, field_value
 from indoubt.tester.net.http_server import Request
 
-_TERM = re.compile(r"""(-?)(?:([\w.]+(?:\[[^\]]*\])?)[:~])?("[^"]*"|'[^']*'|\S+)""")
+_TERM = re.compile(r"""(-?)(?:([\w.]+(?:\[[^\]]*\])?)[:~=])?("[^"]*"|'[^']*'|\S+)""")
 
 
 def matches(fields: Payload, query: Payload, operation: Operation, paging: Paging) -> bool:
@@ -29,9 +29,8 @@ def matches(fields: Payload, query: Payload, operation: Operation, paging: Pagin
         elif own_name.endswith("*"):
             is_match = as_text(value).startswith(as_text(wanted))
         elif isinstance(value, list):
-            is_match = set(wanted if isinstance(wanted, list) else as_text(wanted).split(",")) <= set(
-                map(as_text, value)
-            )
+            each_wanted = wanted if isinstance(wanted, list) else as_text(wanted).split(",")
+            is_match = set(map(as_text, each_wanted)) <= set(map(as_text, value))
         else:
             is_match = as_text(value) == as_text(wanted)
         if not is_match:
@@ -45,7 +44,7 @@ def _is_found_by(search: str, fields: Payload, paging: Paging) -> bool:
         words = quoted.strip("\"'<>[]()")
         if f"{qualifier}:{words}" in paging.search_excludes and not is_negated:
             return False
-        if is_negated or qualifier in paging.search_ignores or words in ("and", "or", "not"):
+        if is_negated or qualifier in paging.search_ignores or words in ("and", "or", "not", "="):
             continue
         if words not in text:
             return False

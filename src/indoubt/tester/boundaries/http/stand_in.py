@@ -144,6 +144,8 @@ class ServiceStandIn:
             return self._answer_query(event, graphql, payload)
         if event.role == "lookup" and not changes and fixed is None:
             body, shows = self.store.look_up(event, payload)
+            if not shows and event.route not in self._routes:
+                self.note_guess(event.route)
             return _answer(event.seq, _found(body), shows)
         shows = [each.id for each in ([record] if record else []) + changes]
         if fixed is not None and not changes:
