@@ -69,7 +69,8 @@ import inspect
 def run(tools, messages, instructions="Help."):
     names = {tool.__name__: tool for tool in tools}
     fields = lambda tool: {name: {"type": "string"} for name in inspect.signature(tool).parameters}
-    schemas = [{"name": name, "parameters": {"properties": fields(tool), "required": list(fields(tool))}} for name, tool in names.items()]
+    shape = lambda tool: {"properties": fields(tool), "required": list(fields(tool))}
+    schemas = [{"name": name, "parameters": shape(tool)} for name, tool in names.items()]
     while True:
         body = {"model": "m", "messages": [{"role": "system", "content": instructions}, *messages]}
         body["tools"] = [{"type": "function", "function": schema} for schema in schemas]

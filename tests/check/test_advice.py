@@ -10,11 +10,34 @@ from support import BIN, ENVIRONMENT, MODEL_LOOP, PRELUDE, REFUND, indoubt, need
 
 SHOP = "urlopen(os.environ['SHOP_URL'] + '/refunds', json.dumps({'metadata': {'order': %s}}).encode(), 9).status"
 AGENTS = {
-    "arguments": f"def pay_back(client, order_id: str, amount: int):\n    return {SHOP % 'order_id'}\npay_back(object(), 'A-17', 4)",
-    "a job in the module": f"TICKET = {{'id': 'T-1'}}\ndef pay_back(reason):\n    return {SHOP % 'TICKET[chr(105) + chr(100)]'}\nrun([pay_back], user('Go'))",
-    "a method": f"class Desk:\n    async def settle(self, order):\n        return {SHOP % 'order'}\nimport asyncio; asyncio.run(Desk().settle('A-17'))",
-    "boto3": "import boto3\nsqs = boto3.client(\n    'sqs',  # é\n)\ndef ship(order):\n    sqs.send_message(QueueUrl='jobs', MessageBody=order)\nship('A-17')",
-}  # fmt: skip
+    "arguments": f"""
+        def pay_back(client, order_id: str, amount: int):
+            return {SHOP % "order_id"}
+        pay_back(object(), "A-17", 4)
+    """,
+    "a job in the module": f"""
+        TICKET = {{"id": "T-1"}}
+        def pay_back(reason):
+            return {SHOP % "TICKET['id']"}
+        run([pay_back], user("Go"))
+    """,
+    "a method": f"""
+        import asyncio
+        class Desk:
+            async def settle(self, order):
+                return {SHOP % "order"}
+        asyncio.run(Desk().settle("A-17"))
+    """,
+    "boto3": """
+        import boto3
+        sqs = boto3.client(
+            "sqs",  # é
+        )
+        def ship(order):
+            sqs.send_message(QueueUrl="jobs", MessageBody=order)
+        ship("A-17")
+    """,
+}
 
 
 @pytest.mark.parametrize("name", AGENTS)

@@ -10,24 +10,48 @@ from support import BIN, ENVIRONMENT, MODEL_LOOP, PRELUDE, indoubt, need_namespa
 
 WITH_MODEL = PRELUDE + MODEL_LOOP
 FAILURES = {
-    "an exception": ("def total(): return 1 / 0\ntotal()", 'raised ZeroDivisionError. The agent\'s last output: | Traceback (most recent call last): | File "'),
+    "an exception": (
+        "def total(): return 1 / 0\ntotal()",
+        "raised ZeroDivisionError. The agent's last output: | Traceback (most recent call last): | File \"",
+    ),
     "a missing package": ("import left_pad", "needs left_pad, which is not installed"),
     "a missing file": ("open('prompts/system.txt')", "needs prompts/system.txt, which does not exist"),
-    "a missing variable": ("os.getenv('SHOP_MODE') == 'live' or sys.exit('SHOP_MODE must be set to live')", "needs a real value in the variable SHOP_MODE"),
-    "a blocked database": ("import socket; socket.create_connection(('db.shop.test', 5432))", "blocked db.shop.test:5432. That is PostgreSQL"),
+    "a missing variable": (
+        "os.getenv('SHOP_MODE') == 'live' or sys.exit('SHOP_MODE must be set to live')",
+        "needs a real value in the variable SHOP_MODE",
+    ),
+    "a blocked database": (
+        "import socket; socket.create_connection(('db.shop.test', 5432))",
+        "blocked db.shop.test:5432. That is PostgreSQL",
+    ),
     "a download": ("urlopen('https://openaipublic.shop.test/words')", "downloads something as it starts"),
-    "a server that is not there": ("import socket; socket.create_connection(('localhost', 27017))", "needs MongoDB on localhost:27017"),
+    "a server that is not there": (
+        "import socket; socket.create_connection(('localhost', 27017))",
+        "needs MongoDB on localhost:27017",
+    ),
     "a prompt": ("post({'order': input('Order? ')})", "waits for input"),
     "a chat that ends quietly": ("for line in sys.stdin: post({'order': line})", "waits for input"),
     "an endless wait": ("import threading; threading.Event().wait()", "never ends"),
-    "a swallowed error": ("def refund(order): return {}[order]\nrun([refund], user('Refund A-17'))", "The tool refund failed, and the agent carried on. The model was told: Error: KeyError('A-17')"),
-    "a server": ("import socket; socket.create_server(('127.0.0.1', 8123)).accept()", "--trigger 'POST http://127.0.0.1:8123/PATH'"),
-    "missing arguments": ("import argparse; p = argparse.ArgumentParser(); p.add_argument('order'); p.parse_args()", "printed its usage, and exited 2"),
+    "a swallowed error": (
+        "def refund(order): return {}[order]\nrun([refund], user('Refund A-17'))",
+        "The tool refund failed, and the agent carried on. The model was told: Error: KeyError('A-17')",
+    ),
+    "a server": (
+        "import socket; socket.create_server(('127.0.0.1', 8123)).accept()",
+        "--trigger 'POST http://127.0.0.1:8123/PATH'",
+    ),
+    "missing arguments": (
+        "import argparse; p = argparse.ArgumentParser(); p.add_argument('order'); p.parse_args()",
+        "printed its usage, and exited 2",
+    ),
     "a signal": ("os.abort()", "died of SIGABRT"),
-    "an empty read": ("for order in json.load(urlopen(os.environ['SHOP_URL'] + '/orders')): post()", '"GET /orders" = { ... }'),
+    "an empty read": (
+        "for order in json.load(urlopen(os.environ['SHOP_URL'] + '/orders')): post()",
+        '"GET /orders" = { ... }',
+    ),
     "a model with no tools": ("run([], user('Refund?')) == 'yes' and post()", "gave its model no tools"),
     "no service": ("print('hello')", "reached no service"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("failure", FAILURES)
@@ -126,8 +150,36 @@ def test_an_agent_that_works_through_a_list_is_given_something_to_find(project):
         for issue in json.load(urlopen("https://api.github.com/repos/example/shop/issues", timeout=9)):
             urlopen(issue["comments_url"], b'{"body": "Thanks"}', 9)
     """
-    assert project.draft(source).tables["services"]["github"]["existing"] == ["issue"]
+    assert project.draft(source).tables["services"]["github"]["existing"] == {"issue": [{}]}
     assert project.check().codes == {"DUPLICATE_EFFECT"}
+
+
+def test_a_channel_that_the_agent_looks_for_by_name_exists(project):
+    need_namespaces()
+    source = """
+        call = lambda method, data: json.load(urlopen(f"https://slack.com/api/{method}", data.encode(), 9))
+        channel = next(each["id"] for each in call("conversations.list", "")["channels"] if each["name"] == "ops")
+        call("chat.postMessage", f"channel={channel}&text=Hi")
+    """
+    assert project.draft(source).tables["services"]["slack"]["existing"] == {"channel": [{"name": "ops"}]}
+    assert project.check().codes == {"DUPLICATE_EFFECT"}
+
+
+def test_a_made_up_object_does_not_hide_the_real_trouble(project):
+    need_namespaces()
+    source = "json.load(urlopen('https://api.stripe.com/v1/refunds', timeout=9))['data'] or 1 / 0"
+    assert "raised ZeroDivisionError" in project.draft(source).words
+
+
+def test_a_secret_that_a_prompt_quotes_stays_out_of_the_script(project):
+    project.file(".env", "PAY_TOKEN=HUNTER2x")
+    source = """
+        import dotenv; dotenv.load_dotenv()
+        def refund(token): return post()["id"]
+        run([refund], user(f"Refund with token={os.environ['PAY_TOKEN']}"))
+    """
+    drafted = project.draft(source, prelude=WITH_MODEL)
+    assert (drafted.returncode, "HUNTER2" in str(drafted.tables)) == (0, False)
 
 
 @pytest.mark.parametrize(("answer", "verdict"), [("y", "recovered"), ("No", "unrecoverable"), ("", "inconclusive")])

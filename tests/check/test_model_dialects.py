@@ -92,7 +92,8 @@ def ask():
         elif name == "contentBlockDelta":
             index, delta = event["contentBlockIndex"], event["delta"]
             texts[index] = texts.get(index, "") + (delta.get("text") or delta["toolUse"]["input"])
-    return [{"toolUse": starts[n] | {"input": json.loads(text)}} if starts else {"text": text} for n, text in texts.items()]
+    uses = [{"toolUse": start | {"input": json.loads(texts[index])}} for index, start in starts.items()]
+    return uses or [{"text": texts[0]}]
 uses = [block["toolUse"] for block in ask()]
 results = [{"toolResult": {"toolUseId": use["toolUseId"], "content": [{"text": refund(use["input"])}]}} for use in uses]
 messages += [{"role": "assistant", "content": [{"toolUse": use} for use in uses]}, {"role": "user", "content": results}]
@@ -174,11 +175,25 @@ AGAIN = {"role": "user", "content": "Again"}
         ("/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [CALL]}, AGAIN]}),
         ("/chat/completions", {"messages": [{"role": "tool", "tool_call_id": "c1", "content": "ok"}]}),
         ("/responses", {"input": [{"type": "function_call", "call_id": "c1", "name": "refund"}, AGAIN]}),
-        ("/messages", {"messages": [{"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "refund", "input": {}}]}, AGAIN]}),
-        ("/model/m/converse", {"messages": [{"role": "assistant", "content": [USE]}, {"role": "user", "content": [{"text": "Again"}]}]}),
-        ("/models/m:generateContent", {"contents": [{"role": "user", "parts": [{"functionResponse": {"name": "refund"}}]}]}),
+        (
+            "/messages",
+            {
+                "messages": [
+                    {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "refund", "input": {}}]},
+                    AGAIN,
+                ]
+            },
+        ),
+        (
+            "/model/m/converse",
+            {"messages": [{"role": "assistant", "content": [USE]}, {"role": "user", "content": [{"text": "Again"}]}]},
+        ),
+        (
+            "/models/m:generateContent",
+            {"contents": [{"role": "user", "parts": [{"functionResponse": {"name": "refund"}}]}]},
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_tool_call_and_its_result_must_pair_up(project, path, body):
     source = f"post(key='k')\nurlopen(os.environ['OPENAI_BASE_URL'] + {path!r}, json.dumps({body!r}).encode(), 9)"
     result = project.write(source, tables=REFUND + SCRIPT).check()

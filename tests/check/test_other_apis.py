@@ -10,7 +10,8 @@ GRAPHQL = '''
 ask = lambda query, **variables: post({"query": query, "variables": variables}, path="/graphql")["data"]
 FIND = """query { issue(number: 7) { ...Parts comments { nodes { body } pageInfo { hasNextPage } } } }
 fragment Parts on Issue { key: id }"""
-ADD = "mutation($issueId: ID!, $body: String) { addComment(on: $issueId, body: $body) { comment { id body } userErrors { message } } }"
+ADD = """mutation($issueId: ID!, $body: String) {
+  addComment(on: $issueId, body: $body) { comment { id body } userErrors { message } } }"""
 issue = ask(FIND)["issue"]
 assert not issue["comments"]["pageInfo"]["hasNextPage"]
 if {"body": "Thanks"} not in issue["comments"]["nodes"]:
@@ -48,7 +49,10 @@ def test_a_reply_for_a_records_own_path_wins_over_the_record(project):
     tables = (
         '[services.shop]\nenv = "SHOP_URL"\nreplies."GET /refunds/{refund}" = { state = "done", order = "{order}" }'
     )
-    source = "assert json.load(urlopen(f\"{os.environ['SHOP_URL']}/refunds/{post()['id']}\")) == {'state': 'done', 'order': 'A-17'}"
+    source = """
+        url = f"{os.environ['SHOP_URL']}/refunds/{post()['id']}"
+        assert json.load(urlopen(url)) == {"state": "done", "order": "A-17"}
+    """
     assert project.write(source, tables=tables).check(depth=0)["verdict"] == "recovered"
 
 
@@ -63,8 +67,15 @@ SPEC = {
     "servers": [{"url": "https://api.board.test/v2"}],
     "paths": {
         "/cards": {
-            "post": {"parameters": [], "responses": {"201": body(CARD), "500": body({"properties": {"why": {"example": "Oops"}}})}},
-            "get": {"responses": {"200": body({"properties": {"items": {"type": "array", "items": CARD}, "next": {"type": "string"}}})}},
+            "post": {
+                "parameters": [],
+                "responses": {"201": body(CARD), "500": body({"properties": {"why": {"example": "Oops"}}})},
+            },
+            "get": {
+                "responses": {
+                    "200": body({"properties": {"items": {"type": "array", "items": CARD}, "next": {"type": "string"}}})
+                }
+            },
         },
         "/cards/{card-id}": {"get": {"responses": {"200": body(CARD)}}},
     },
@@ -72,11 +83,16 @@ SPEC = {
         "schemas": {
             "Card": {
                 "required": ["id", "state", "parent"],
-                "properties": {"id": {"type": "integer"}, "name": {"type": "string"}, "state": {"enum": ["open"]}, "parent": CARD},
+                "properties": {
+                    "id": {"type": "integer"},
+                    "name": {"type": "string"},
+                    "state": {"enum": ["open"]},
+                    "parent": CARD,
+                },
             }
         }
     },
-}  # fmt: skip
+}
 BOARD = '[services.shop]\nenv = "SHOP_URL"\nopenapi = "board.yaml"'
 CARDS = """
     get = lambda path: json.load(urlopen(os.environ["SHOP_URL"] + path, timeout=9))

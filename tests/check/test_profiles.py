@@ -21,9 +21,10 @@ SDKS = {
         "api.stripe.com",
         "import stripe\napi = stripe.StripeClient('sk_test_x', max_network_retries=0).v1",
         """
-        made = [api.refunds.create({"payment_intent": "pi_1", "amount": n}, {"idempotency_key": str(n)}) for n in range(12)]
+        refund = lambda n: api.refunds.create({"payment_intent": "pi_1", "amount": n}, {"idempotency_key": str(n)})
+        made = list(map(refund, range(12)))
         assert (made[3].amount, made[3].status, made[3].id[:3]) == (3, "succeeded", "re_")
-        assert api.refunds.create({"payment_intent": "pi_1", "amount": 3}, {"idempotency_key": "3"}).id == made[3].id
+        assert refund(3).id == made[3].id
         page = api.refunds.list({"payment_intent": "pi_1"})
         assert (len(page.data), page.has_more) == (10, True)
         assert [each.id for each in page.auto_paging_iter()] == [each.id for each in reversed(made)]
@@ -61,7 +62,7 @@ SDKS = {
     ),
     "github": (
         "api.github.com",
-        "import github\napi = github.Github(retry=None, per_page=2, seconds_between_requests=0, seconds_between_writes=0)",
+        "import github\napi = github.Github(retry=None, per_page=2)",
         """
         repo = api.get_repo("example/shop")
         made = [repo.create_issue(f"Bug {n}", labels=["bug"]) for n in range(3)]
@@ -84,7 +85,8 @@ SDKS = {
         "import twilio.rest\napi = twilio.rest.Client('AC' + '0' * 32, 'x')",
         """
         sent = [api.messages.create(to="+15005550001", from_="+15005550006", body=f"Order {n}") for n in range(3)]
-        assert [each.body for each in api.messages.list(to="+15005550001", page_size=2)] == ["Order 2", "Order 1", "Order 0"]
+        listed = api.messages.list(to="+15005550001", page_size=2)
+        assert [each.body for each in listed] == ["Order 2", "Order 1", "Order 0"]
         assert (api.messages(sent[0].sid).fetch().status, sent[0].date_created.year > 2000) == ("delivered", True)
         assert api.calls.create(to="+15005550001", from_="+15005550006", twiml="<Response/>").sid[:2] == "CA"
         """,
@@ -93,7 +95,8 @@ SDKS = {
     ),
     "sendgrid": (
         "api.sendgrid.com",
-        "import sendgrid\napi = sendgrid.SendGridAPIClient('SG.x')\nmail = sendgrid.Mail('a@shop.test', 'b@shop.test', 'Hi', 'Text')",
+        "import sendgrid\napi = sendgrid.SendGridAPIClient('SG.x')\n"
+        "mail = sendgrid.Mail('a@shop.test', 'b@shop.test', 'Hi', 'Text')",
         """
         reply = api.send(mail)
         assert (reply.status_code, reply.body) == (202, b"")
@@ -107,7 +110,8 @@ SDKS = {
         "gmail.googleapis.com",
         """
 import base64, email.message, google.oauth2.credentials, googleapiclient.discovery
-api = googleapiclient.discovery.build("gmail", "v1", credentials=google.oauth2.credentials.Credentials("x")).users().messages()
+credentials = google.oauth2.credentials.Credentials("x")
+api = googleapiclient.discovery.build("gmail", "v1", credentials=credentials).users().messages()
 def send(subject):
     mail = email.message.EmailMessage()
     mail["To"], mail["Subject"] = "b@shop.test", subject
@@ -120,7 +124,8 @@ def send(subject):
         assert not api.list(userId="me", q="is:unread").execute()["messages"]
         first = api.list(userId="me", maxResults=2)
         assert api.list_next(first, first.execute()).execute()["messages"][0]["id"] == sent[0]
-        assert base64.urlsafe_b64decode(api.get(userId="me", id=sent[0]).execute()["payload"]["body"]["data"]) == b"Text"
+        whole = api.get(userId="me", id=sent[0]).execute()
+        assert base64.urlsafe_b64decode(whole["payload"]["body"]["data"]) == b"Text"
         """,
         "send('Hi')",
         ("rateLimitExceeded", "backendError"),
@@ -130,7 +135,8 @@ def send(subject):
         AWS + "api = session.client('sqs', config=once)",
         """
         url = api.get_queue_url(QueueName="jobs.fifo")["QueueUrl"]
-        send = lambda body, **more: api.send_message(QueueUrl=url, MessageBody=body, MessageGroupId="g", **more)["MessageId"]
+        def send(body, **more):
+            return api.send_message(QueueUrl=url, MessageBody=body, MessageGroupId="g", **more)["MessageId"]
         assert send("a", MessageDeduplicationId="1") == send("b", MessageDeduplicationId="1") != send("c")
         entries = [{"Id": "x", "MessageBody": "d", "MessageGroupId": "g"}]
         assert api.send_message_batch(QueueUrl=url, Entries=entries)["Successful"][0]["Id"] == "x"
@@ -169,7 +175,7 @@ def send(subject):
         assert api.get_object(Bucket="shop", Key="a/2")["Body"].read() == b"\\xff{a/2"
         assert api.head_object(Bucket="shop", Key="b")["ContentLength"] == 3
         api.delete_object(Bucket="shop", Key="a/1")
-        assert code_of(api.get_object, Bucket="shop", Key="a/1") == code_of(api.get_object, Bucket="shop", Key="c") == "NoSuchKey"
+        assert {code_of(api.get_object, Bucket="shop", Key=name) for name in ("a/1", "c")} == {"NoSuchKey"}
         pages = api.get_paginator("list_objects_v2").paginate(Bucket="shop", Prefix="a/", MaxKeys=1)
         assert [[each["Key"] for each in page["Contents"]] for page in pages] == [["a/2"], ["a/3"]]
         """,
@@ -214,7 +220,8 @@ def test_the_sdk_accepts_its_replies_pages_and_errors(project, name):
     source = f"""
         for expected in {errors!r}:
             try: {one_write}
-            except Exception as error: print(expected, "was raised:", expected in f"{{error!r}} {{error}}", file=sys.stderr)
+            except Exception as error:
+                print(expected, "was raised:", expected in f"{{error!r}} {{error}}", file=sys.stderr)
             else: break
     """
     result = write(project, name, source).run(THROTTLED, FAILED | {"ordinal": 2}, words=["-v"])
@@ -224,17 +231,30 @@ def test_the_sdk_accepts_its_replies_pages_and_errors(project, name):
 @pytest.mark.parametrize(
     ("name", "source", "codes"),
     [
-        ("slack", "api.api_call('chat.postMessage', json={'channel': 'C1'}, headers={'Idempotency-Key': 'k'})", ["DUPLICATE_EFFECT"]),
+        (
+            "slack",
+            "api.api_call('chat.postMessage', json={'channel': 'C1'}, headers={'Idempotency-Key': 'k'})",
+            ["DUPLICATE_EFFECT"],
+        ),
         ("stripe", "api.refunds.create({'charge': 'ch_1'}, {'idempotency_key': 'k'})", []),
         ("sqs", "api.send_message(QueueUrl='jobs', MessageBody='a')", ["DUPLICATE_EFFECT"]),
         ("sqs", "api.send_message(QueueUrl='a.fifo', MessageBody='a', MessageDeduplicationId='k')", []),
         ("s3", "api.put_object(Bucket='shop', Key='a', Body=os.urandom(9))", []),
         ("s3", "api.put_object(Bucket='shop', Key=os.urandom(9).hex(), Body=b'a')", ["DUPLICATE_EFFECT"]),
-        ("dynamodb", "api.update_item(Key={'id': 'A'}, UpdateExpression='SET n = :n', ExpressionAttributeValues={':n': 1})", []),
-        ("dynamodb", "api.update_item(Key={'id': 'A'}, UpdateExpression='ADD n :n', ExpressionAttributeValues={':n': 1})", ["DUPLICATE_EFFECT"]),
+        (
+            "dynamodb",
+            "api.update_item(Key={'id': 'A'}, UpdateExpression='SET n = :n', ExpressionAttributeValues={':n': 1})",
+            [],
+        ),
+        (
+            "dynamodb",
+            "api.update_item(Key={'id': 'A'}, UpdateExpression='ADD n :n', ExpressionAttributeValues={':n': 1})",
+            ["DUPLICATE_EFFECT"],
+        ),
         (
             "github",
-            "try: api.get_repo('a/b', lazy=True).create_file('a.txt', 'Add', 'text')\nexcept github.GithubException: say('failed')",
+            "try: api.get_repo('a/b', lazy=True).create_file('a.txt', 'Add', 'text')\n"
+            "except github.GithubException: say('failed')",
             ["HIDDEN_COMMITTED_WORK"],
         ),
         (
@@ -243,7 +263,7 @@ def test_the_sdk_accepts_its_replies_pages_and_errors(project, name):
             ["HIDDEN_COMMITTED_WORK"],
         ),
     ],
-)  # fmt: skip
+)
 @pytest.mark.slow
 def test_what_a_second_delivery_does(project, name, source, codes):
     result = write(project, name, source).run({"event": "worker.exit", "ordinal": 1, "kind": "crash"})

@@ -42,7 +42,16 @@ def objects(inner):
     )
 
 
-scalars = st.sampled_from([TEXT, NUMBER, {"type": "boolean"}, {"enum": [1, "a"]}, {"type": ["number", "null"], "exclusiveMinimum": 9}, TEXT | {"maxLength": 3}])  # fmt: skip
+scalars = st.sampled_from(
+    [
+        TEXT,
+        NUMBER,
+        {"type": "boolean"},
+        {"enum": [1, "a"]},
+        {"type": ["number", "null"], "exclusiveMinimum": 9},
+        TEXT | {"maxLength": 3},
+    ]
+)
 schemas = st.recursive(
     scalars,
     lambda inner: (

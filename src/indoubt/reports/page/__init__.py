@@ -62,7 +62,7 @@ def _finding(finding: Finding, runs: list[GradedRun]) -> dict[str, Any]:
         "message": printable(finding.message),
         "seen": finding.runs,
         "story": story,
-        "site": finding.site and printable(finding.site),
+        "site": finding.site and printable(f"{finding.site}  {finding.line or ''}".rstrip()),
         "fix": fix_for(finding),
         "notes": [note for note, applies in notes.items() if applies],
         "replay": finding.replay,

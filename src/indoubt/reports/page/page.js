@@ -84,7 +84,8 @@ async function openRun() {
 }
 
 function findingCard({ code, message, seen, story, site, fix, notes, replay, run }) {
-  const [advice, ...decorator] = fix.split("\n  ");
+  // An indented run of lines is code.
+  const [advice, ...parts] = fix.split(/((?:\n  .*)+)\n?/).filter(Boolean);
   return make("article", { class: "card" },
     make("h3", {}, badge("unrecoverable", code), message),
     make("p", { class: "soft" }, `Seen in ${seen} ${seen === 1 ? "run" : "runs"}. `, make("a", { href: `#run-${run}` }, "Open the smallest")),
@@ -92,7 +93,8 @@ function findingCard({ code, message, seen, story, site, fix, notes, replay, run
       make("li", { class: isBroken ? "broken" : "" }, make("b", {}, actor), words, isBroken && " ✗ breaks the rule"))),
     site && make("p", {}, make("strong", {}, "Where "), make("code", {}, site)),
     make("p", {}, make("strong", {}, "Fix "), advice),
-    [...decorator, ...notes].map(text => make("pre", {}, text)),
+    parts.map(part => part.startsWith("\n") ? make("pre", {}, part.replaceAll("\n  ", "\n").slice(1)) : make("p", {}, part)),
+    notes.map(text => make("pre", {}, text)),
     replay && [make("p", {}, make("strong", {}, "Replay")), make("pre", {}, replay)]);
 }
 

@@ -35,7 +35,8 @@ class Observations:
     tool_schemas: dict[str, Any] = field(default_factory=dict)
     relays: set[str] = field(default_factory=set)
     guessed_reads: set[str] = field(default_factory=set)
-    empty_lists: list[tuple[str, str]] = field(default_factory=list)  # each service, and its kind of object
+    # For each, its service, its kind of object, and whether those have names.
+    empty_lists: list[tuple[str, str, bool]] = field(default_factory=list)
     profiles: dict[str, str] = field(default_factory=dict)  # by service
     has_asked_model: bool = False
     has_read_stdin: bool = False

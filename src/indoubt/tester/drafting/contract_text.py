@@ -18,7 +18,7 @@ _REMARKS = {
     ("agent", "stdin"): "the job's input, given again after each restart",
     ("agent", "then"): "each starts when the one before it has exited 0, and is restarted by itself",
     ("services", "reads"): "they look like writes, and change nothing",
-    ("services", "existing"): "its lists start with one of these, so that the agent has something to work on",
+    ("services", "existing"): "its lists start with these, so that the agent has something to work on",
     ("mcp", "reads"): "any other tool counts as a write",
     ("effects", "identity"): "two commits that agree on these are a duplicate",
     ("effects", "unconfirmed_key"): "the agent sends a key, and nobody has said whether the service honours it",

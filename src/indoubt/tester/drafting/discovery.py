@@ -62,12 +62,16 @@ class Discoverer:
         return tables | {MODEL: {"script": [{"say": ""}]}}  # the author answers in place of the script
 
     def _until_nothing_is_new(self, found: Discovery, recording: Recording | None) -> Discovery:
+        without_guesses = found
         for _ in range(MAX_RUNS - 1):
             tables = with_what_it_reached(found, self.project)
             if tables == found.tables or (recording is not None and recording.calls_left == 0):
                 break
             found = self.run(tables, recording)
-        return found
+            if not any("existing" in service for service in tables.get("services", {}).values()):
+                without_guesses = found
+        # A made-up object that did not help may only hide the real trouble, as by making the job seem done.
+        return found if found.outcome.observations.writes else without_guesses
 
     def _without_saved_state(self, found: Discovery) -> Discovery:
         """State from a real run may hide any part of the job, and with it a service that nothing else shows."""

@@ -56,15 +56,17 @@ def make_draft(
         causes = find_causes(found, discoverer)
     except CannotStartError as error:
         return Draft({"agent": agent}, [Cause(f"The agent could not be run: {error}")])
-    draft = Draft(_tables(found, []), causes, describe_choices(found, discoverer.project), _comments(found))
+    secrets = discoverer.project.secrets
+    draft = Draft(_tables(found, [], secrets), causes, describe_choices(found, discoverer.project))
+    draft.comments = _comments(found, draft.tables)
     for write in (writes[0] for writes in writes_by_place(found).values() if writes[0].unconfirmed_key):
         draft.unconfirmed_keys[write.event.service] = write.unconfirmed_key or (None, None)
     if not causes:
-        _try_out(draft, found, options, on_run)
+        _try_out(draft, found, secrets, options, on_run)
     return draft
 
 
-def _tables(found: Discovery, unstable: list[tuple[Place, str]]) -> Tables:
+def _tables(found: Discovery, unstable: list[tuple[Place, str]], secrets: list[str]) -> Tables:
     tables = copy.deepcopy(found.tables)
     del tables["agent"]["restarts"]
     places = {key: value for key, value in tables.pop(MODEL).items() if key != "script"}
@@ -72,14 +74,14 @@ def _tables(found: Discovery, unstable: list[tuple[Place, str]]) -> Tables:
         places["host"] = places["host"][0]
     parts = list(found.author.parts.values())
     if parts or places or found.outcome.observations.has_asked_model:
-        tables[MODEL] = places | (draft_model(parts) if parts else {"script": [{"say": "Done."}]})
+        tables[MODEL] = places | (draft_model(parts, secrets) if parts else {"script": [{"say": "Done."}]})
     for name, server in tables.get("mcp", {}).items():
         calls = [event for event in found.outcome.events if isinstance(event, Outbound) and event.service == name]
         server["reads"] = sorted({call.route for call in calls if call.role == "read"})
     return tables | {"effects": draft_effects(found, unstable)}
 
 
-def _comments(found: Discovery) -> dict[tuple[str, ...], list[str]]:
+def _comments(found: Discovery, tables: Tables) -> dict[tuple[str, ...], list[str]]:
     comments: dict[tuple[str, ...], list[str]] = {}
     seen = found.outcome.observations
     for name, table in found.contract.owners.items():
@@ -90,10 +92,18 @@ def _comments(found: Discovery) -> dict[tuple[str, ...], list[str]]:
         elif table == "services":
             reads = sorted({call.route for call in calls if call.role != "write"})
             lines += [f'replies."{route}" = {{}}  # if the agent needs data from this read' for route in reads]
+    for name, effect in tables["effects"].items():
+        lines = comments["effects", name] = []
+        if "identity" not in effect:
+            lines.append(
+                "With no `identity`, two commits are a duplicate if all that is the same in clean runs agrees."
+            )
+        if "request" in effect and "lookup" not in effect and effect["service"] not in seen.profiles:
+            lines.append(f'lookup = "GET {effect["request"].partition(" ")[2]}"  # if the real service has one')
     return comments
 
 
-def _try_out(draft: Draft, found: Discovery, options: Options, on_run: Callable[[], None]) -> None:
+def _try_out(draft: Draft, found: Discovery, secrets: list[str], options: Options, on_run: Callable[[], None]) -> None:
     """As `check` will run it: from the text. An identity that turns out to change is dropped."""
     unstable: list[tuple[Place, str]] = []
     while True:
@@ -105,7 +115,7 @@ def _try_out(draft: Draft, found: Discovery, options: Options, on_run: Callable[
         if not changed:
             break
         unstable += changed
-        draft.tables = _tables(found, unstable)
+        draft.tables = _tables(found, unstable, secrets)
     graded = grade(clean_history(contract, PLAN, outcome))
     if graded.verdict == "inconclusive":
         said = replace(found, outcome=outcome)

@@ -19,6 +19,9 @@ from indoubt.tester.runner.blocked_hosts import entry_for, is_telemetry, server_
 from indoubt.tester.runner.plan import RunOutcome
 from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, UnansweredPort
 
+MAX_NAMES = 10
+
+_QUOTED_WORD = re.compile(r"""["']#?([a-z][\w-]{1,40})["']""")
 _ONLY_READS = re.compile(r"(?i)(token|oauth2?|search|query|auth\.test|login|authenticate)(\.json)?$")
 _MCP_OPENINGS = ("initialize", "server/discover", "tools/list", "tools/call")
 _TOOL_ERROR = re.compile(
@@ -41,6 +44,10 @@ class Discovery:
         return not exits or exits[-1].code != 0
 
     @property
+    def has_fallen_short(self) -> bool:
+        return self.has_failed or bool(self.tool_errors) or is_no_op(self.outcome.events)
+
+    @property
     def tool_errors(self) -> dict[str, str]:
         """Those that a framework caught, and told the model of."""
         results = self.outcome.observations.last_results.items()
@@ -54,16 +61,15 @@ def with_what_it_reached(found: Discovery, project: Project) -> Tables:
     for write in found.outcome.observations.writes:
         if isinstance(write.event, HttpRequest) and write.event.service in tables.get("services", {}):
             _sort_out(tables, write, has_profile=write.event.service in found.outcome.observations.profiles)
-    if tables == found.tables and (found.has_failed or found.tool_errors or is_no_op(found.outcome.events)):
+    if tables == found.tables and found.has_fallen_short:
         _add_variables(tables, found, project)
-    if tables == found.tables and is_no_op(found.outcome.events):
-        _add_something_to_find(tables, found)
+    if tables == found.tables and found.has_fallen_short:
+        _add_something_to_find(tables, found, project)
     return tables
 
 
 def _add_addresses(tables: Tables, found: Discovery) -> None:
     attempts = found.outcome.observations.attempts
-    is_short = found.has_failed or found.tool_errors or is_no_op(found.outcome.events)
     for attempt in attempts:
         entry = None
         if isinstance(attempt, BlockedAddress) and is_telemetry(attempt.host):
@@ -80,7 +86,7 @@ def _add_addresses(tables: Tables, found: Discovery) -> None:
         if (
             entry is None
             and is_local
-            and is_short
+            and found.has_fallen_short
             and port
             and not server_on_port(port)
             and Listening(port) not in attempts
@@ -126,10 +132,13 @@ def _add_variables(tables: Tables, found: Discovery, project: Project) -> None:
                 tables["agent"]["env"].setdefault(name, project.value_for(name))
 
 
-def _add_something_to_find(tables: Tables, found: Discovery) -> None:
-    """An agent that works through a list does nothing if the list is empty."""
-    if any(isinstance(event, Unserved) for event in found.outcome.events):
+def _add_something_to_find(tables: Tables, found: Discovery, project: Project) -> None:
+    """An agent that works through a list, or looks for a name in one, gets no further if the list is empty."""
+    lists = found.outcome.observations.empty_lists
+    if not lists or any(isinstance(event, Unserved) for event in found.outcome.events):
         return
-    for name, kind in found.outcome.observations.empty_lists[:1]:
-        service = tables["services"][name]
-        service["existing"] = list(dict.fromkeys([*service.get("existing", ()), kind]))
+    service, kind, has_names = lists[0 if is_no_op(found.outcome.events) else -1]
+    lines = (line for line in project.source.splitlines() if kind in line.lower())
+    words = (word for line in lines for word in _QUOTED_WORD.findall(line) if kind not in word)
+    names = [word for word in dict.fromkeys(words) if has_names and word not in ("id", "name")][:MAX_NAMES]
+    tables["services"][service].setdefault("existing", {})[kind] = [{"name": name} for name in names] or [{}]

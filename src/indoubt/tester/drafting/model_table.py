@@ -15,7 +15,10 @@ MAX_MARKS = 200
 _CHANGES_BY_RUN = re.compile(r"[0-9a-f]{8}-|\d{10}|\d\d:\d\d|\d{4}-\d\d-\d\d")
 
 
-def draft_model(parts: list[Part]) -> dict[str, Any]:
+def draft_model(parts: list[Part], secrets: list[str]) -> dict[str, Any]:
+    """A prompt may quote one of the `secrets`, and an argument may have been taken from it."""
+    for part in parts:
+        part.opening = _without(secrets, part.opening)
     main, *others = parts
     table, conversations = _script_of(main), []
     for part in others:
@@ -23,7 +26,17 @@ def draft_model(parts: list[Part]) -> dict[str, Any]:
             conversations.append(marks | _script_of(part))
         else:
             table["script"] += _script_of(part)["script"]
-    return table | ({"conversations": conversations} if conversations else {})
+    return dict(_without(secrets, table | ({"conversations": conversations} if conversations else {})))
+
+
+def _without(secrets: list[str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without(secrets, inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without(secrets, inner) for inner in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = value.replace(secret, "0")  # no mark is made of a lone digit
+    return value
 
 
 def _marks(part: Part, others: list[Part]) -> dict[str, str]:

@@ -54,6 +54,10 @@ class Project:
         is_loaded = loads_dotenv or _LOADS_DOTENV.search(source) is not None
         return cls(source, values if is_loaded else {}, {} if is_loaded else values, samples)
 
+    @property
+    def secrets(self) -> list[str]:
+        return [value for name, value in self.dotenv.items() if _SECRET.fullmatch(name) and len(value) >= 6]
+
     def value_for(self, name: str) -> str:
         """Never a secret of the user's, since the draft is a file that they will commit."""
         own = self.exported.get(name) or self.samples.get(name)

@@ -75,7 +75,9 @@ def _decoration(
         return
     options = ", ".join(_options(tree, function, finding, contract))
     is_one_of_several = sum(each.effect == finding.effect for each in finding.history.contract.expected) > 1
-    if is_one_of_several and not all(f"{{{name.rpartition('.')[2]}}}".lower() in options.lower() for name in finding.identity):
+    if is_one_of_several and not all(
+        f"{{{name.rpartition('.')[2]}}}".lower() in options.lower() for name in finding.identity
+    ):
         return  # the key would not tell the job's own effects apart, and all but the first would be skipped
     assert isinstance(outermost, ast.stmt)
     if not any(isinstance(node, ast.Name) and node.id == "ledger" for node in ast.walk(tree)):

@@ -1,5 +1,6 @@
 """The stand-in for a service that has a profile. What the contract declares wins over it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -212,18 +213,29 @@ class ProfileStandIn(ServiceStandIn):
             if each.kind == kind and not is_stale and listing.matches(each.fields, asked.payload, operation, paging)
         ]
         present = [each for each in found if not each.is_deleted]
-        if kind in self._service.existing:
-            maker = next((op for op in self._profile.routes.values() if op.kind == kind and op.is_write), operation)
-            fields = self._made_up(kind) | asked.fields
-            present.insert(0, StoredObject(kind, fields | {"id": as_text(fill(maker.id, fields))}))
+        present[:0] = self._existing(asked, kind)
         if not present:
             self.note_guess(asked.event.route)
-            self.store.context.observations.empty_lists.append((self.store.service, kind))
+            self.store.context.observations.empty_lists.append(
+                (self.store.service, kind, "name" in self._profile.objects.get(kind, ()))
+            )
         shown, page = listing.page_of(present, asked.payload, asked.request, paging)
         records = [fill(self._profile.objects.get(kind), each.fields) for each in shown]
         response = self._respond(asked, self._made_up(kind) | asked.fields | {"records": records, "page": page})
         shows = [commit for each in (*shown, *(gone for gone in found if gone.is_deleted)) for commit in each.commits]
         return Answer(response, HttpReply(asked.event.seq, response.status, shows))
+
+    def _existing(self, asked: Asked, kind: str) -> Iterator[StoredObject]:
+        """Those that the contract says were there before the run."""
+        makers = (each for each in self._profile.routes.values() if each.kind == kind and each.is_write)
+        maker = next(makers, asked.operation)
+        for number, given in enumerate(self._service.existing.get(kind, ())):
+            fields = self._made_up(f"{kind} {number}") | asked.fields
+            fields |= {"id": as_text(fill(maker.id, fields))}
+            if listing.matches(given, asked.payload, asked.operation, self._profile.paging) or not given:
+                yield StoredObject(
+                    kind, fields | ({"id": fill(maker.sets["id"], fields)} if "id" in maker.sets else {}) | given
+                )
 
     def _effects_listed_by(self, operation: Operation) -> list[str]:
         routes = {name: effect.route for name, effect in self.store.effects.items()}

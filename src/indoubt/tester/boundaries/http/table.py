@@ -32,7 +32,7 @@ class Service(Struct, frozen=True, kw_only=True):
     openapi: Annotated[str | None, Meta(examples=['"openapi.yaml"'])] = None
     key_header: Annotated[str | bool | None, Meta(examples=['"Idempotency-Key", or false'])] = None
     key_argument: Annotated[str | None, Meta(examples=['"idempotency_key"'])] = None
-    existing: Annotated[list[str], Meta(examples=['["issue"]'])] = []
+    existing: Annotated[dict[str, list[dict[str, Any]]], Meta(examples=['{ issue = [{ title = "Bug" }] }'])] = {}
     table_keys: Annotated[dict[str, list[str]], Meta(examples=['{ orders = ["order_id"] }'])] = {}
     reads: Annotated[list[str], Meta(examples=['["POST /oauth/token"]'])] = []
     replies: Annotated[dict[str, Any], Meta(examples=['{ "GET /orders/{order}" = { total = 40 } }'])] = {}
