@@ -116,6 +116,7 @@ def test_an_agent_that_relies_on_its_shell_gets_dummies_of_the_right_shape(proje
         ("post({'order_id': os.urandom(4).hex(), 'amount': 4})", "POST /refunds", None),
         ("for text in 'ab': post({'channel': 'C1', 'text': text})", "POST /refunds", None),
         ("post({'metadata': {'ticket': 'T-1'}, 'request_id': time.time()})", "POST /refunds", ["metadata.ticket"]),
+        ("post(path='/research')", "POST /research", ["order"]),
         ("post(path='/oauth/token')['access_token']; post()", "POST /refunds", ["order"]),
     ],
 )

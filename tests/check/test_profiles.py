@@ -237,6 +237,8 @@ def test_the_sdk_accepts_its_replies_pages_and_errors(project, name):
             ["DUPLICATE_EFFECT"],
         ),
         ("stripe", "api.refunds.create({'charge': 'ch_1'}, {'idempotency_key': 'k'})", []),
+        ("stripe", "api.refunds.create({'charge': 'ch_1', 'amount': 4})", ["DUPLICATE_EFFECT"]),
+        ("stripe", "try: api.refunds.create({'charge': 'ch_1'})\nexcept stripe.InvalidRequestError: pass", []),
         ("sqs", "api.send_message(QueueUrl='jobs', MessageBody='a')", ["DUPLICATE_EFFECT"]),
         ("sqs", "api.send_message(QueueUrl='a.fifo', MessageBody='a', MessageDeduplicationId='k')", []),
         ("s3", "api.put_object(Bucket='shop', Key='a', Body=os.urandom(9))", []),
@@ -273,7 +275,7 @@ def test_what_a_second_delivery_does(project, name, source, codes):
 def test_stripe_saves_a_500_under_its_key(project):
     source = """
         for key in ("k", "k", "fresh"):
-            try: api.refunds.create({"charge": "ch_1"}, {"idempotency_key": key})
+            try: api.refunds.create({"charge": "ch_1", "amount": 4}, {"idempotency_key": key})
             except stripe.APIError: continue
             break
     """

@@ -98,11 +98,7 @@ class Guesser:
                 return found[0] if (found := re.search(pattern, self._prompt)) else fallback
         if schema.get("format"):
             return None
-        ids = (
-            [each for each in ids_in(self._prompt) if re.search(schema.get("pattern") or "", each)]
-            if _compiles(schema)
-            else []
-        )
+        ids = _fitting(ids_in(self._prompt), schema.get("pattern") or "")
         after_its_word = (
             each
             for each in ids
@@ -119,8 +115,8 @@ class Guesser:
         return number[1] if number else ids[0] if ids and "name" not in words else str(stated or f"{name}-1")
 
     def _number(self, name: str, schema: Schema, *, is_outermost: bool) -> float:
-        with suppress(TypeError, ValueError):
-            return float(self._fact(name, is_outermost=is_outermost, is_number=True))  # type: ignore[arg-type]
+        with suppress(ValueError):
+            return float(self._fact(name, is_outermost=is_outermost, is_number=True) or "")
         if price := re.search(r"[$€£]\s?(\d+(?:\.\d\d?)?)", self._prompt):
             return round(float(price[1]) * 100) if "cents" in words_of(name) else float(price[1])
         number, stated = re.search(r"(?<![\w.+-])\d{1,9}\b(?!-)", self._prompt), stated_value(schema)
@@ -133,14 +129,7 @@ class Guesser:
         for is_found, facts in ((False, self._facts), (True, self._found)):
             for key, value in facts.items():
                 words = set(words_of(key))
-                shared = (wanted & words) - _VAGUE
-                if (
-                    key == ANY_ID
-                    or not (words == wanted or shared)
-                    or (is_number and not re.fullmatch(r"-?[\d.]+", value))
-                ):
-                    continue
-                if not is_number and not (words - _VAGUE <= wanted or wanted - _VAGUE <= words):
+                if key == ANY_ID or not _may_stand_for(words, wanted, value, is_number=is_number):
                     continue
                 score = 10 * (words - _VAGUE == wanted - _VAGUE) + 2 * len(wanted & words) + len(words & prose - wanted)
                 if score > best_score:
@@ -150,9 +139,17 @@ class Guesser:
         return best and best[1]
 
 
-def _compiles(schema: Schema) -> bool:
-    try:
-        re.compile(schema.get("pattern") or "")
-    except re.error:
+def _may_stand_for(words: set[str], wanted: set[str], value: str, *, is_number: bool) -> bool:
+    """`goodwill_cents` may stand for `amount_cents`, but `customer_name` not for `customer_email`."""
+    if words != wanted and not (words & wanted) - _VAGUE:
         return False
-    return True
+    if is_number:
+        return re.fullmatch(r"-?[\d.]+", value) is not None
+    return words - _VAGUE <= wanted or wanted - _VAGUE <= words
+
+
+def _fitting(texts: list[str], pattern: str) -> list[str]:
+    try:
+        return [text for text in texts if re.search(pattern, text)]
+    except re.error:  # JSON Schema's patterns are JavaScript's
+        return texts

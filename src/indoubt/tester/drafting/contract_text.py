@@ -31,22 +31,12 @@ _ABOUT_SCRIPTS = (
 
 def write_contract(tables: Tables, comments: dict[tuple[str, ...], list[str]], *, is_finished: bool) -> str:
     sections = []
-    for table in (name for name in _ORDER if tables.get(name)):
-        for place, keys in (
-            (((table, name), keys) for name, keys in tables[table].items())
-            if table in _NAMED
-            else [((table,), tables[table])]
-        ):
-            lines = [
-                f"[{'.'.join(map(_key, place))}]",
-                *_lines(table, keys),
-                *(f"# {each}" for each in comments.get(place, ())),
-            ]
-            sections.append("\n".join(lines))
+    for place, keys in _places(tables):
+        remarks = (f"# {each}" for each in comments.get(place, ()))
+        sections.append("\n".join([f"[{'.'.join(map(_key, place))}]", *_lines(place[0], keys), *remarks]))
     for other in tables.get("model", {}).get("conversations", ()):
-        sections.append(
-            "\n".join(["[[model.conversations]]  # another agent's, or another item's", *_lines("", other)])
-        )
+        heading = "[[model.conversations]]  # another agent's, or another item's"
+        sections.append("\n".join([heading, *_lines("", other)]))
     body = "\n" + "\n\n".join(sections) + "\n"
     return (_HEADING if is_finished else _UNFINISHED.format(_mark(body))) + body
 
@@ -54,6 +44,14 @@ def write_contract(tables: Tables, comments: dict[tuple[str, ...], list[str]], *
 def is_untouched_and_unfinished(text: str) -> bool:
     heading, _, body = text.partition("\n")
     return f"{heading}\n" == _UNFINISHED.format(_mark(body))
+
+
+def _places(tables: Tables) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    for table in _ORDER:
+        if table in _NAMED:
+            yield from (((table, name), keys) for name, keys in tables.get(table, {}).items())
+        elif table in tables:
+            yield (table,), tables[table]
 
 
 def _mark(body: str) -> str:

@@ -43,10 +43,8 @@ def draft_effects(seen: Discovery, unstable: Collection[tuple[Place, str]]) -> d
         is_looked_up = any(isinstance(event, HttpRequest) and event.route == lookup for event in seen.outcome.events)
         if is_looked_up and route.startswith("POST") and service not in seen.outcome.observations.profiles:
             effect["lookup"] = lookup
-        name = (
-            first.name
-            or re.findall(r"[A-Za-z]\w*", "write " + re.sub(r"\{\w+\+?\}|\.json$", "", route.rpartition(" ")[2]))[-1]
-        )
+        words = re.findall(r"[A-Za-z]\w*", re.sub(r"\{\w+\+?\}|\.json$", "", route.rpartition(" ")[2]))
+        name = first.name or ["write", *words][-1]
         effects[f"{name}{len(effects)}" if name in effects else name] = effect
     return effects
 
@@ -57,12 +55,8 @@ def _identity(writes: list[ObservedWrite], unstable: list[str]) -> list[str]:
     # A nameless part of the path may be a secret.
     parts = [name for name in re.findall(r"\{(\w+)\}", first.event.route) if not re.fullmatch(r"part\d+", name)]
     shallow = [name for name in first.fields if name.count(".") <= 2]
-    choices = (
-        [first.identity]
-        if first.name
-        else [[*parts, *filter(_IDENTIFIES.search, shallow)], [*parts, *filter(_IS_AN_ID.search, shallow)]]
-    )
-    for choice in choices:
+    choices = [[*parts, *filter(pattern.search, shallow)] for pattern in (_IDENTIFIES, _IS_AN_ID)]
+    for choice in [first.identity] if first.name else choices:
         names = [
             name for name in dict.fromkeys(choice) if all(_is_short(_payload(each.event), name) for each in writes)
         ]

@@ -15,6 +15,8 @@ from indoubt.tester.drafting.dummies import variables_asked_for
 from indoubt.tester.drafting.model_author import ModelAuthor
 from indoubt.tester.drafting.variables import Project, Tables, add_entry
 from indoubt.tester.explorer.saved_state import is_no_op
+from indoubt.tester.net.dns import is_local
+from indoubt.tester.net.endpoints import LOCALHOST
 from indoubt.tester.runner.blocked_hosts import entry_for, is_telemetry, server_on_port
 from indoubt.tester.runner.plan import RunOutcome
 from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, UnansweredPort
@@ -22,7 +24,7 @@ from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, Unanswere
 MAX_NAMES = 10
 
 _QUOTED_WORD = re.compile(r"""["']#?([a-z][\w-]{1,40})["']""")
-_ONLY_READS = re.compile(r"(?i)(token|oauth2?|search|query|auth\.test|login|authenticate)(\.json)?$")
+_ONLY_READS = re.compile(r"(?i)[/:.]((access_?)?token|oauth2?|search|query|auth\.test|login|authenticate)(\.json)?$")
 _MCP_OPENINGS = ("initialize", "server/discover", "tools/list", "tools/call")
 _TOOL_ERROR = re.compile(
     r"""(?i:^\W*(error|exception|traceback|an error occurred|failed)\b)|\w(Error|Exception)\b|["']error["']: ?["'{]"""
@@ -51,7 +53,7 @@ class Discovery:
     def tool_errors(self) -> dict[str, str]:
         """Those that a framework caught, and told the model of."""
         results = self.outcome.observations.last_results.items()
-        return {name: text for name, (text, is_flagged) in results if is_flagged or _TOOL_ERROR.search(text)}
+        return {name: text for name, (text, is_flagged) in results if is_flagged or _TOOL_ERROR.search(text, 0, 120)}
 
 
 def with_what_it_reached(found: Discovery, project: Project) -> Tables:
@@ -71,29 +73,17 @@ def with_what_it_reached(found: Discovery, project: Project) -> Tables:
 def _add_addresses(tables: Tables, found: Discovery) -> None:
     attempts = found.outcome.observations.attempts
     for attempt in attempts:
-        entry = None
-        if isinstance(attempt, BlockedAddress) and is_telemetry(attempt.host):
+        if not isinstance(attempt, BlockedAddress | UnansweredPort) or attempt.port is None:
+            continue
+        host, port = attempt.host if isinstance(attempt, BlockedAddress) else LOCALHOST, attempt.port
+        may_be_http = (host == LOCALHOST or is_local(host)) and not server_on_port(port)
+        if is_telemetry(host):
             ignored = tables.setdefault("network", {}).setdefault("ignore", [])
-            ignored += [] if attempt.host in ignored else [attempt.host]
-        elif isinstance(attempt, BlockedAddress) and attempt.port is not None:
-            entry = entry_for(attempt.host, attempt.port)
-        elif isinstance(attempt, UnansweredPort):
-            entry = entry_for("localhost", attempt.port)
-        port = getattr(attempt, "port", None)
-        is_local = isinstance(attempt, UnansweredPort) or (
-            isinstance(attempt, BlockedAddress) and attempt.host in ("localhost", "127.0.0.1")
-        )
-        if (
-            entry is None
-            and is_local
-            and found.has_fallen_short
-            and port
-            and not server_on_port(port)
-            and Listening(port) not in attempts
-        ):
-            entry = "services", "local", {"host": f"localhost:{port}"}
-        if entry is not None:
+            ignored[:] = sorted({*ignored, host})
+        elif entry := entry_for(host, port):
             add_entry(tables, *entry)
+        elif may_be_http and found.has_fallen_short and Listening(port) not in attempts:
+            add_entry(tables, "services", "local", {"host": f"{LOCALHOST}:{port}"})
 
 
 def _add_stdio_servers(tables: Tables, found: Discovery) -> None:
@@ -116,11 +106,7 @@ def _sort_out(tables: Tables, write: ObservedWrite, *, has_profile: bool) -> Non
     elif "jsonrpc" in fields and fields.get("method") in _MCP_OPENINGS:
         del tables["services"][name]
         tables.setdefault("mcp", {})[name] = {key: service[key] for key in ("host", "env") if key in service}
-    elif (
-        not has_profile
-        and "query" not in write.event.route.partition("/graphql")[2].lower()
-        and _ONLY_READS.search(route)
-    ):
+    elif not has_profile and _ONLY_READS.search(route):
         service["reads"] = list(dict.fromkeys([*service.get("reads", ()), route]))
 
 

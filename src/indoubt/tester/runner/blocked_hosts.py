@@ -13,8 +13,8 @@ _SERVERS = {5432: "PostgreSQL", 6432: "PostgreSQL", 3306: "MySQL", 1433: "SQL Se
 _SERVERS |= {6379: "Redis", 6380: "Redis", 11211: "memcached", 5672: "RabbitMQ", 5671: "RabbitMQ", 9092: "Kafka"}
 _SERVERS |= {4222: "NATS", 7233: "Temporal", 993: "IMAP", 143: "IMAP", 22: "SSH"}
 _TELEMETRY = re.compile(
-    r"(^|\.)(sentry\.io|posthog\.com|segment\.(io|com)|smith\.langchain\.com|langfuse\.com|agentops\.ai|scarf\.sh"
-    r"|datadoghq\.(com|eu)|honeycomb\.io|logfire[\w-]*\.pydantic\.dev|mixpanel\.com)$|(^|\.)(telemetry|otlp|otel)\."
+    r"(^|\.)(ingest\.(\w+\.)?sentry\.io|i\.posthog\.com|segment\.(io|com)|smith\.langchain\.com|langfuse\.com|agentops\.ai|scarf\.sh"
+    r"|(logs|agent)\.datadoghq\.(com|eu)|logfire[\w-]*\.pydantic\.dev)$|(^|\.)(telemetry|otlp|otel)\."
 )
 _DOWNLOADS = re.compile(r"(^|\.)(pypi\.org|pythonhosted\.org|npmjs\.org|huggingface\.co|hf\.co)$|^openaipublic\.")
 _METADATA = ("169.254.169.254", "169.254.170.2", "metadata.google.internal")

@@ -42,34 +42,30 @@ class GraphqlOperation:
                 fragment = self.fragments.get(field.name.value) if field.kind == "fragment_spread" else field
                 data |= self._select(fragment, record, earlier, shows, depth + 1) if fragment else {}
                 continue
-            name, value = field.name.value, Any
+            name = field.name.value
+            value: Any
             if _ERROR_LISTS.search(name):
-                value = []  # type: ignore[assignment]
+                value = []
             elif field.selection_set is None:
                 value = _scalar(name, record)
             elif name in _PLURALS:
                 # `comments { nodes }` lists what `addComment` has made.
                 thing = node.name.value.lower().removesuffix("s") if getattr(node, "name", None) else "\0"
-                made = [each for route, each in earlier if thing in route.rpartition("/")[2].lower()]
+                made: list[Any] = [each for route, each in earlier if thing in route.rpartition("/")[2].lower()]
                 shows += [each.id for each in made]
-                value = [self._select(field, each, earlier, shows, depth + 1) for each in made or [None]]  # type: ignore[assignment, list-item]
+                value = [self._select(field, each, earlier, shows, depth + 1) for each in made or [None]]
             else:
-                value = self._select(field, record, earlier, shows, depth + 1)  # type: ignore[assignment]
+                value = self._select(field, record, earlier, shows, depth + 1)
             data[(field.alias or field.name).value] = value
         return data
 
 
 def read_operation(request: Request) -> GraphqlOperation | None:
-    if request.method != "POST" or (
-        b"query" not in request.body and "graphql" not in request.headers.get("content-type", "")
-    ):
+    is_bare = request.headers.get("content-type", "").startswith("application/graphql")
+    if request.method != "POST" or not (is_bare or b"query" in request.body):
         return None
     payload = read_payload(request)
-    text = (
-        payload.get("body")
-        if "application/graphql" in request.headers.get("content-type", "")
-        else payload.get("query")
-    )
+    text, wanted = payload.get("query") or (is_bare and payload.get("body")), payload.get("operationName")
     if not isinstance(text, str) or not _LOOKS_LIKE_IT.match(text):
         return None
     import graphql  # most checks never need it
@@ -80,11 +76,7 @@ def read_operation(request: Request) -> GraphqlOperation | None:
         return None
     fragments = {each.name.value: each for each in definitions if each.kind == "fragment_definition"}
     for each in definitions:
-        if each.kind == "operation_definition" and payload.get("operationName") in (
-            None,
-            "",
-            each.name and each.name.value,
-        ):
+        if each.kind == "operation_definition" and (not wanted or (each.name and each.name.value == wanted)):
             names = [field.name.value for field in each.selection_set.selections if field.kind == "field"]
             return GraphqlOperation(each.operation.value == "mutation", list(dict.fromkeys(names)), each, fragments)
     return None

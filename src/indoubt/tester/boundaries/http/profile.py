@@ -35,6 +35,7 @@ class Operation(Reply, frozen=True, kw_only=True):
     id: str = "{new.hex}"
     sets: dict[str, Any] = {}
     repeat: str | None = None  # "again", or the error that it gets
+    once: str | None = None  # for a create: what it uses up, so that a second gets the error in `repeat`
     repeat_is_refused_if: str | None = None
     repeat_is_refused_unless: str | None = None
     missing: str | None = None

@@ -149,6 +149,9 @@ class ProfileStandIn(ServiceStandIn):
         """The response, the commits that it shows, and whether the write was taken."""
         operation, fields = asked.operation, asked.fields
         if operation.does == "create":
+            used_up = f"once {fill(operation.once, fields)}"
+            if operation.repeat is not None and (earlier := self._state.repeatable.get(used_up)):
+                return self._error(operation.repeat, 400, "it cannot be done again", fields), [earlier], False
             record = self.store.commit(write, spell=lambda seed: as_text(fill(operation.id, self._made_up(seed))))
             fields |= self._made_up(record.bare_id or record.id)
             # A reply of the contract's own spells the id its own way.
@@ -159,6 +162,8 @@ class ProfileStandIn(ServiceStandIn):
             address = as_text(fill(operation.address or "{request.path}/{id}", fields))
             self._state.objects[address] = stored = StoredObject(operation.kind, {})
             self._state.repeatable[record.id], commit = address, record.id
+            if operation.once and field_value(asked.payload, operation.repeat_is_refused_unless or "") is MISSING:
+                self._state.repeatable[used_up] = commit
         else:
             stored = self._state.objects.get(address := self._address(asked)) or StoredObject(operation.kind, {})
             if refusal := self._refusal(asked, stored, address):

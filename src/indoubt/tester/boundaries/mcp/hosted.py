@@ -1,31 +1,26 @@
 """Stands in for an MCP server that runs elsewhere. Its tools commit and answer as a service's stand-in does."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from indoubt.history.events import AnyEvent, ToolCall, ToolReply
-from indoubt.history.schedule import Fault
+from indoubt.history.events import ToolCall, ToolReply
 from indoubt.tester.boundaries.base import Boundary
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
 from indoubt.tester.boundaries.http.caller import HttpCaller
+from indoubt.tester.boundaries.mcp.http_caller import HttpToolCaller
 from indoubt.tester.boundaries.mcp.table import McpServer
 from indoubt.tester.boundaries.mcp.tools import (
     OVER_HTTP,
     Message,
     ToolsState,
-    error_response,
     is_tool_call,
     read_message,
-    render_reply,
 )
 from indoubt.tester.boundaries.templates import fill
 from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.errors import UnservedError
-from indoubt.tester.faults import Sees
 from indoubt.tester.net.http_server import Connection, Request, Response
 
 _NO_SUCH_METHOD = -32601
@@ -34,7 +29,7 @@ _EMPTY_LISTS = {
     "prompts/list": "prompts",
     "resources/templates/list": "resourceTemplates",
 }
-_READING = re.compile(r"(get|list|search|find|read|fetch)([_A-Z-]|$)")
+_READING = re.compile(r"(?!.*(?i:create|update|delete|send|mark))(get|list|search|find|read|fetch)([_A-Z-]|$)")
 
 
 class HostedServer:
@@ -51,7 +46,7 @@ class HostedServer:
                 raise UnservedError(f"the stand-in for {self._name} speaks streamable HTTP, and not the older SSE")
             message = read_message(request.body)
             if is_tool_call(message):
-                self._boundary.submit(self._name, _Caller(HttpCaller(connection), message), lambda: self._open(message))
+                self._boundary.submit(self._name, HttpToolCaller(connection, message), lambda: self._open(message))
             elif request.method != "POST":
                 connection.respond(Response(405, b""))
             else:
@@ -76,7 +71,7 @@ class HostedServer:
         text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
         result = {"content": [{"type": "text", "text": text}], "isError": False}
         result |= {"structuredContent": value} if isinstance(value, dict) else {}
-        return Answer(_reply(message, result=result), ToolReply(event.seq, 200, shows))
+        return Answer(msgspec.json.encode(_reply(message, result=result)), ToolReply(event.seq, 200, shows))
 
     def _open(self, message: Message) -> Call:
         params, store = message["params"], self._store
@@ -111,30 +106,3 @@ class HostedServer:
 
 def _reply(message: Message, **outcome: object) -> Message:
     return {"jsonrpc": "2.0", "id": message["id"], **outcome}
-
-
-@dataclass
-class _Caller:
-    http: HttpCaller
-    message: Message
-
-    def deliver(self, response: Message | bytes) -> None:
-        body = response if isinstance(response, bytes) else msgspec.json.encode(response)
-        self.http.deliver(Response(200, body, {"Content-Type": "application/json"}))
-
-    def render(self, call: Call, sees: Sees, fault: Fault) -> AnyEvent | None:
-        if sees == "server_death":
-            self.disconnect()
-            return None
-        response, reply = render_reply(self.message, call, sees, fault)
-        self.deliver(response)
-        return reply
-
-    def withhold(self, on_hangup: Callable[[], None]) -> None:
-        self.http.withhold(on_hangup)
-
-    def disconnect(self) -> None:
-        self.http.disconnect()
-
-    def reject(self) -> None:
-        self.deliver(error_response(self.message))

@@ -1,27 +1,21 @@
 """MCP over streamable HTTP. Responses stream through untouched, except that a tool's result is held for the engine."""
 
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from urllib.parse import urlsplit
 
-from indoubt.history.events import AnyEvent
-from indoubt.history.schedule import Fault
 from indoubt.tester.boundaries.http.caller import HttpCaller
+from indoubt.tester.boundaries.mcp.http_caller import HttpToolCaller
 from indoubt.tester.boundaries.mcp.table import McpServer
 from indoubt.tester.boundaries.mcp.tools import (
     Message,
     OnResponse,
     Tools,
-    error_response,
     is_tool_call,
     read_message,
-    render_reply,
 )
-from indoubt.tester.engine.calls import Call
-from indoubt.tester.faults import Sees
 from indoubt.tester.net.http_client import Exchange
-from indoubt.tester.net.http_server import Connection, Request, Response
+from indoubt.tester.net.http_server import Connection, Request
 from indoubt.tester.sandbox.processes import Process
 
 
@@ -42,7 +36,7 @@ class StreamableProxy:
         with self._tools.boundary.serving(self._tools.name, HttpCaller(connection)):
             message = read_message(request.body)
             if is_tool_call(message):
-                self._tools.submit(message, "http", _Caller(self, HttpCaller(connection), request, message))
+                self._tools.submit(message, "http", _Caller(self, connection, request, message))
             else:
                 self.pass_on(connection, request, None, None)
 
@@ -92,36 +86,17 @@ def _messages(body: bytearray) -> list[Message]:
     return [read_message(line[5:]) for line in body.splitlines() if line.startswith(b"data:")]
 
 
-@dataclass
-class _Caller:
-    proxy: StreamableProxy
-    http: HttpCaller
-    request: Request
-    message: Message
+class _Caller(HttpToolCaller):
+    def __init__(self, proxy: StreamableProxy, connection: Connection, request: Request, message: Message) -> None:
+        super().__init__(connection, message)
+        self._proxy, self._request = proxy, request
 
     def forward(self, on_response: OnResponse) -> None:
-        self.proxy.pass_on(self.http.connection, self.request, self.message, on_response)
+        self._proxy.pass_on(self.http.connection, self._request, self.message, on_response)
 
     def deliver(self, response: bytes) -> None:
+        """The real server's own bytes."""
         self.http.connection.pipe.send(response, then_close=True)
 
-    def render(self, call: Call, sees: Sees, fault: Fault) -> AnyEvent | None:
-        if sees == "server_death":
-            self.proxy.kill_server()
-            self.disconnect()
-            return None
-        response, reply = render_reply(self.message, call, sees, fault)
-        self._answer(response)
-        return reply
-
-    def withhold(self, on_hangup: Callable[[], None]) -> None:
-        self.http.withhold(on_hangup)
-
-    def disconnect(self) -> None:
-        self.http.disconnect()
-
-    def reject(self) -> None:
-        self._answer(error_response(self.message))
-
-    def _answer(self, body: bytes) -> None:
-        self.http.deliver(Response(200, body, {"Content-Type": "application/json"}))
+    def kill_server(self) -> None:
+        self._proxy.kill_server()

@@ -40,7 +40,7 @@ def read_servers(table: object, folder: Path) -> dict[str, McpServer]:
                 raise ValueError("missing; say where the server listens, such as http://127.0.0.1:8000/mcp")
         with at(f"mcp.{name}.host"):
             host = normalise_host(server.host)
-        with at(f"mcp.{name}.tools"):
+        with at(f"mcp.{name}.tools" + (f": {server.tools}" if isinstance(server.tools, str) else "")):
             servers[name] = replace(server, host=host, tools=_read_tools(server.tools, folder))
     return servers
 
