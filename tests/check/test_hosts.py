@@ -86,7 +86,7 @@ def test_stripes_sdk(project, words):
     source = """
         import stripe
         stripe.api_key, stripe.api_base = "stand-in", "https://api.stripe.test"
-        refund = stripe.Refund.create(charge="ch_1", metadata={"order": "A-17"})
+        refund = stripe.Refund.create(charge="ch_1", amount=500, metadata={"order": "A-17"})
         assert isinstance(refund, stripe.Refund) and refund.description == "For A-17"
         assert stripe.Refund.list(charge="ch_1", limit=9).data[-1].metadata["order"] == "A-17"
     """
