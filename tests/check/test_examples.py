@@ -18,7 +18,12 @@ NAMES = sorted(folder.name for folder in EXAMPLES.iterdir())
 def test_the_faulty_example_is_caught_and_the_fixed_one_passes(project, name):
     faulty, fixed = (project.check(path=EXAMPLES / name / kind) for kind in ("faulty", "fixed"))
     assert "DUPLICATE_EFFECT" in faulty.codes, faulty.doubts + faulty.stderr
-    assert (fixed["verdict"], fixed["workers"], fixed["not_covered"]) == ("recovered", "forked", 0)
+    assert (fixed["findings"], fixed["workers"], fixed["not_covered"]) == ([], "forked", 0)
+    # Stripe saves a 500 under its key, so an agent with a stable key can only stop. Nothing else may stop it.
+    stops = [each["schedule"]["faults"][0].get("status") for each in fixed["remarks"]]
+    assert (fixed["verdict"], set(stops)) == (
+        ("contained_failure", {500}) if name == "anthropic" else ("recovered", set())
+    )
     assert faulty["verdicts"]["inconclusive"] == 0
 
 

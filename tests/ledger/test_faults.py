@@ -155,9 +155,13 @@ def test_postgres_crashes_in_the_middle_of_commits():
         assert all(records[f"k{number}"] == "committed" for number in done)
         assert all(f"k{number}" in records for number in ran)
         assert len(set(ran)) == len(ran)
-        assert errors
-        assert all("PostgreSQL database" in error and "SECRET" not in error for error in errors)
         assert audit(ledger) == []
+        # A restart is mostly waited out, so only a server that stays down is sure to give an error.
+        with Ledger(url.replace("tester", "tester:SECRET"), timeout=1) as impatient:
+            own.crash()
+            with pytest.raises(StoreError) as refused:
+                impatient.find("k0")
+        assert all("PostgreSQL database" in error and "SECRET" not in error for error in [*errors, str(refused.value)])
 
 
 def test_an_idle_connection_that_was_dropped_is_replaced(cluster):

@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import msgspec
 
@@ -118,8 +117,6 @@ def _contract_for(database: str | None, run_ids: list[str]) -> Iterator[Contract
         allowed = f"{host}/.s.PGSQL.{port}" if host.startswith("/") else f"{host}:{port}"
         try:
             connection.execute("; ".join(f"CREATE SCHEMA {name}" for name in run_ids))
-            yield study_contract(
-                f"{database}{'&' if '?' in database else '?'}options={quote('-csearch_path=')}{{run_id}}", (allowed,)
-            )
+            yield study_contract(f"{database}{'&' if '?' in database else '?'}ledger_schema={{run_id}}", (allowed,))
         finally:
             connection.execute(f"DROP SCHEMA IF EXISTS {', '.join(run_ids)} CASCADE")
