@@ -20,6 +20,7 @@ def orders(result):
 
 
 @pytest.mark.parametrize("memory", ["history", "[]"])
+@pytest.mark.slow
 def test_a_chats_later_turns_do_not_repeat_the_work(project, memory):
     source = f"{KEYED}history = []\nfor line in sys.stdin: history += user(line); run([refund], {memory} or user(line))"
     drafted(project, source, stdin="Refund order A-17\nThanks\nBye\n")
@@ -29,6 +30,7 @@ def test_a_chats_later_turns_do_not_repeat_the_work(project, memory):
     assert (result["verdict"], orders(result)) == ("contained_failure", ["A-17"] * 2)
 
 
+@pytest.mark.slow
 def test_each_item_of_a_batch_gets_its_own_arguments(project):
     drafted(project, KEYED + "for n in (17, 18, 19): run([refund], user(f'Refund order A-{n} at {time.time()}'))")
     result = project.check()
@@ -36,6 +38,7 @@ def test_each_item_of_a_batch_gets_its_own_arguments(project):
     assert project.run(*GAVE_UP)["verdict"] == "contained_failure"
 
 
+@pytest.mark.slow
 def test_sub_agents_with_and_without_tools(project):
     source = """
         def ask_writer(task): return run([], user(task), "You write apologies.")
@@ -119,6 +122,7 @@ STEPS = """
 """
 
 
+@pytest.mark.slow
 def test_each_command_is_restarted_by_itself(project):
     words = "python agent.py start --then python agent.py approve"
     tables = drafted(project, STEPS.replace("KEY", "'k'"), *words.split())

@@ -120,6 +120,7 @@ def test_an_agent_that_relies_on_its_shell_gets_dummies_of_the_right_shape(proje
         ("post(path='/oauth/token')['access_token']; post()", "POST /refunds", ["order"]),
     ],
 )
+@pytest.mark.slow
 def test_identities(project, source, request_, identity):
     drafted = project.draft(source)
     assert [(each["request"], each.get("identity")) for each in drafted.tables["effects"].values()] == [
@@ -145,6 +146,7 @@ def test_a_service_on_a_local_port_is_stood_in_for(project):
     assert project.check().codes == {"DUPLICATE_EFFECT"}
 
 
+@pytest.mark.slow
 def test_an_agent_that_works_through_a_list_is_given_something_to_find(project):
     need_namespaces()
     source = """
@@ -155,6 +157,7 @@ def test_an_agent_that_works_through_a_list_is_given_something_to_find(project):
     assert project.check().codes == {"DUPLICATE_EFFECT"}
 
 
+@pytest.mark.slow
 def test_a_channel_that_the_agent_looks_for_by_name_exists(project):
     need_namespaces()
     source = """

@@ -300,6 +300,7 @@ def test_a_fifo_queue_forgets_after_five_minutes(project):
     assert write(project, "sqs", source).check(depth=0).codes == {"DUPLICATE_EFFECT"}
 
 
+@pytest.mark.slow
 def test_a_guessed_table_key_earns_no_verdict(project):
     source = "for event in 'ab': api.put_item(Item={'order_id': 'A', 'event': event})"
     line = write(project, "dynamodb", source).check(depth=0).doubts.splitlines()[-1]
