@@ -38,14 +38,15 @@ class DynamoStandIn(ProfileStandIn):
 
     def apply(self, asked: Asked, write: Write) -> tuple[Response, list[str], bool]:
         body = json.loads(asked.request.body)
-        addresses = [self._address_of(table, item) for table, item, _ in _items_in(body)]
+        items = list(_items_in(body))
+        addresses = [self._address_of(table, item) for table, item, _ in items]
         stored = [self._state.objects.get(address) or StoredObject(None, {}) for address in addresses]
         response = self._send(action := asked.request.path[1:], body)
         if response.status >= 300:
             return response, [commit for each in stored for commit in each.commits], False
         self._state.item_writes.append((action, body))
         commit = self.commit_once(asked, write, " ".join(addresses))
-        for (table, item, _), address, each in zip(_items_in(body), addresses, stored, strict=True):
+        for (table, item, _), address, each in zip(items, addresses, stored, strict=True):
             names, is_guess = self._state.table_keys[table]
             if is_guess and each.digests and digest(item) not in each.digests:
                 self.store.report_doubt(
@@ -54,8 +55,7 @@ class DynamoStandIn(ProfileStandIn):
                     f"  table_keys = {{ {json.dumps(table)} = {json.dumps(list(names))} }}"
                 )
             self._state.objects[address] = each
-            each.digests.append(digest(item))
-            each.commits += [] if commit in each.commits else [commit]
+            each.note_write(digest(item), commit)
         self._state.repeatable[commit] = ""
         return response, [commit], True
 

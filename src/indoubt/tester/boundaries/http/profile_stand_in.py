@@ -154,11 +154,9 @@ class ProfileStandIn(ServiceStandIn):
                 return self._error(operation.repeat, 400, "it cannot be done again", fields), [earlier], False
             record = self.store.commit(write, spell=lambda seed: as_text(fill(operation.id, self._made_up(seed))))
             fields |= self._made_up(record.bare_id or record.id)
-            # A reply of the contract's own spells the id its own way.
-            is_spelt_by_contract = write.effect.reply is not None and record.id != as_text(fill(operation.id, fields))
-            fields["id"] = (
-                (record.bare_id or record.id) if is_spelt_by_contract else as_text(fill(operation.id, fields))
-            )
+            fields["id"] = as_text(fill(operation.id, fields))
+            if write.effect.reply is not None and record.id != fields["id"]:
+                fields["id"] = record.bare_id or record.id  # a reply of the contract's own spells the id its own way
             address = as_text(fill(operation.address or "{request.path}/{id}", fields))
             self._state.objects[address] = stored = StoredObject(operation.kind, {})
             self._state.repeatable[record.id], commit = address, record.id
@@ -172,8 +170,7 @@ class ProfileStandIn(ServiceStandIn):
             self._state.objects[address] = stored
             fields = self._made_up(address) | ({} if operation.does == "put" else stored.fields) | fields
         stored.fields, stored.is_deleted = fields | fill(operation.sets, fields), operation.does == "delete"
-        stored.digests.append(asked.event.digest)
-        stored.commits += [] if commit in stored.commits else [commit]
+        stored.note_write(asked.event.digest, commit)
         return self._respond(asked, stored.fields), [commit], True
 
     def commit_once(self, asked: Asked, write: Write, address: str) -> str:

@@ -17,6 +17,11 @@ class StoredObject:
     commits: list[str] = field(default_factory=list)
     is_deleted: bool = False
 
+    def note_write(self, digest: str | None, commit: str) -> None:
+        self.digests.append(digest)
+        if commit not in self.commits:
+            self.commits.append(commit)
+
 
 @dataclass
 class SavedReply:

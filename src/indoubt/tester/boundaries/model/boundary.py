@@ -78,7 +78,7 @@ class ModelBoundary(Boundary):
         model = context.contract.tables.get(MODEL)
         self._script = None if model is None else Scripts(model, state.script, context)
         self._author: Author | None = context.substitutes.get(MODEL)
-        self._state, self._past = state, state.past
+        self._state = state
 
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
         def on_request(connection: Connection, request: Request) -> None:
@@ -98,7 +98,7 @@ class ModelBoundary(Boundary):
             return
         move, response = self._move(dialect, request, conversation)
         if conversation.is_kept:
-            self._past[move.id] = replace(conversation, items=[*conversation.items, *move.items])
+            self._state.past[move.id] = replace(conversation, items=[*conversation.items, *move.items])
         reply = ModelReply(call.event.seq, "say", [] if move.is_final else [use.name for use in move.calls])
         if move.gives_up:
             reply.action = "give_up"
@@ -114,7 +114,7 @@ class ModelBoundary(Boundary):
             conversation = dialect.read(request)
         except _UNREADABLE as error:
             raise _unreadable(error) from None
-        if past := self._past.get(conversation.previous or ""):
+        if past := self._state.past.get(conversation.previous or ""):
             has_own = any(isinstance(item, Said) and item.is_instruction for item in conversation.items)
             kept = (item for item in past.items if not (has_own and isinstance(item, Said) and item.is_instruction))
             conversation.items[:0] = kept
