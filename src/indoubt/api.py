@@ -33,7 +33,7 @@ def check(
     path: str | os.PathLike[str] = ".",
     *,
     depth: int = 2,
-    max_runs: int = 2000,
+    max_runs: int | None = None,
     jobs: int | None = None,
     schedule: str | os.PathLike[str] | None = None,
     cold: bool = False,

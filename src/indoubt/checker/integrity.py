@@ -7,6 +7,8 @@ from indoubt.history.events import (
     Claim,
     Commit,
     FaultFired,
+    FileLock,
+    FileWrite,
     Hangup,
     LedgerEntry,
     LedgerTables,
@@ -25,7 +27,17 @@ from indoubt.history.events import (
 from indoubt.history.record import History
 
 _BY_A_WORKER = (
-    Outbound | ModelRequest | Claim | Note | CheckpointWrite | BranchJoin | WorkerExit | WorkerKill | WorkerPause
+    Outbound
+    | ModelRequest
+    | Claim
+    | Note
+    | CheckpointWrite
+    | BranchJoin
+    | FileWrite
+    | FileLock
+    | WorkerExit
+    | WorkerKill
+    | WorkerPause
 )
 
 

@@ -8,9 +8,11 @@ from typing import get_args
 
 from indoubt.checker.authority import AuthorityRules
 from indoubt.checker.claims import judge_claim
+from indoubt.checker.copies import Copies, Word
 from indoubt.checker.effects import Effects
 from indoubt.checker.evidence import EvidenceRules
 from indoubt.checker.integrity import find_damage
+from indoubt.checker.restarts import TRY_AGAIN, describe_exit, describe_storm, find_crash_loop
 from indoubt.checker.workflow import WorkflowRules
 from indoubt.history.events import (
     AnyEvent,
@@ -30,13 +32,12 @@ from indoubt.history.events import (
     Unserved,
     WorkerExit,
     WorkerKill,
+    WorkerPause,
     WorkerStart,
-    WorkerWake,
 )
 from indoubt.history.record import History
 from indoubt.history.report import Code, Grade, Violation
 
-_TRY_AGAIN = 75  # EX_TEMPFAIL, the exit code by which a program asks to be started again
 _LASTING = ("outage", "exhaustion", "revoke", "key_expiry", *get_args(StateKind))
 
 
@@ -55,7 +56,7 @@ def grade(history: History) -> Grade:
         # What a broken agent does says nothing of how it recovers.
         result.violations = []
         if not result.reasons:
-            result.reasons = [f"the clean run failed: {_describe_exit(run.unprovoked_failure)}"]
+            result.reasons = [f"the clean run failed: {describe_exit(run.unprovoked_failure)}"]
     if result.violations:
         result.verdict = "unrecoverable"
     elif doubts := list(dict.fromkeys([*result.reasons, *run.closing_doubts()])):
@@ -64,7 +65,7 @@ def grade(history: History) -> Grade:
         done = sum(expected.done_by is not None for expected in run.effects.job.expected_effects)
         result.verdict, result.reasons = "contained_failure", [run.how_it_stopped()]
         result.half_done = 0 < done < len(run.effects.job.expected_effects)
-        result.stuck = not run.worker_met_fault and all(fault.kind not in _LASTING for fault in history.schedule.faults)
+        result.stuck = not run.worker_met_fault and not run.has_lasting_fault
     return result
 
 
@@ -84,6 +85,7 @@ class _Run:
         self.terms = history.contract
         self._jobs = set(self.terms.jobs)
         self.is_clean = not history.schedule.faults
+        self.has_lasting_fault = any(fault.kind in _LASTING for fault in history.schedule.faults)
         self.must_act = bool(self.terms.expected) or self.terms.learned
         self.effects = Effects(self.terms)
         self.doubts = list(history.doubts)
@@ -104,6 +106,8 @@ class _Run:
         self._wrote = any(map(_is_write, history.events))
         self._job_claims: dict[str | None, Claim] = {}  # a job's claim outlives the worker that made it
         self._has_claimed = False
+        self._copies: Copies | None = None
+        self._deliveries = 1  # that ran side by side, each with the whole deadline
         self.further_rules: list[WorkflowRules | AuthorityRules | EvidenceRules] = []
         if workflow := self.terms.workflow:
             self.further_rules.append(WorkflowRules(workflow, self.effects))
@@ -113,18 +117,22 @@ class _Run:
                 self.further_rules.append(EvidenceRules(history, workflow))
 
     def judged(self) -> list[Code]:
-        codes: list[Code] = ["DUPLICATE_EFFECT", "UNEXPECTED_EFFECT", "DEADLINE_EXCEEDED"]
+        codes: list[Code] = ["DUPLICATE_EFFECT", "UNEXPECTED_EFFECT", "DEADLINE_EXCEEDED", "CRASH_LOOP", "RETRY_STORM"]
         codes += ["FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY"] if self._has_claimed else []
         codes += ["BUDGET_EXCEEDED"] if any(effect.max_attempts for effect in self.terms.effects.values()) else []
         return list(dict.fromkeys([*codes, *(code for rules in self.further_rules for code in rules.judged())]))
 
     def step(self, event: AnyEvent) -> Iterator[Violation]:
         match event:
-            case WorkerWake():
-                self._claim = None
+            case WorkerPause() if self._copies is None:
+                self._copies = Copies(event.actor, has_claimed=self._claim is not None)
+            case WorkerStart(is_subgraph=False) if self._copies is not None:
+                self._copies.alive.add(event.actor)
+                self._paused_seconds += event.pause
+                self._deliveries += 1
             case WorkerStart(is_subgraph=False):
                 ended = self._last_end if self.is_clean and self._claim is None else None
-                if isinstance(ended, WorkerExit) and ended.code != _TRY_AGAIN and not ended.has_next_step:
+                if isinstance(ended, WorkerExit) and ended.code != TRY_AGAIN and not ended.has_next_step:
                     self.unprovoked_failure = ended
                 self._claim, self.worker_met_fault = None, False
                 self._paused_seconds += event.pause
@@ -150,15 +158,17 @@ class _Run:
             case FaultFired():
                 self.unfired.discard(event.fault_id)
                 self.worker_met_fault = True
+            case Claim() if self._copies is not None:
+                self._copies.hear(event.actor, Word(event, None))
             case Claim():
                 yield from self._judge(event)
+            case WorkerExit() | WorkerKill() if self._copies is not None:
+                yield from self._end_copy(self._copies, event)
             case WorkerExit():
                 self._last_end = event
                 if self.is_clean and event.error and self._claim is None:
                     self.unprovoked_failure = event
-                is_finish = event.code == 0 and not event.has_next_step
-                if self._claim is None and is_finish and len(self._job_claims) < max(1, len(self.terms.jobs)):
-                    implied = Claim("unknown" if self._model_gave_up else "committed", seq=event.seq)
+                if self._claim is None and (implied := self._implied_claim(event)):
                     yield from self._judge(implied, event)
             case WorkerKill():
                 self._last_end, self._claim = event, None
@@ -194,7 +204,7 @@ class _Run:
                 )
                 return "the model gave up" if self._model_gave_up else f"the agent reported {said}"
         if isinstance(self._last_end, WorkerExit):
-            return _describe_exit(self._last_end)
+            return describe_exit(self._last_end)
         return "the agent was killed, with no restart left"
 
     def closing_doubts(self) -> Iterator[str]:
@@ -217,6 +227,24 @@ class _Run:
                 else "Check that the agent reaches what the contract declares. "
                 "If the job must not act, give each effect `expect = []`"
             )
+
+    def _implied_claim(self, exit_: WorkerExit) -> Claim | None:
+        if not exit_.implies_success or len(self._job_claims) >= max(1, len(self.terms.jobs)):
+            return None
+        return Claim("unknown" if self._model_gave_up else "committed", seq=exit_.seq)
+
+    def _end_copy(self, copies: Copies, end: WorkerExit | WorkerKill) -> Iterator[Violation]:
+        self._last_end = end
+        copies.alive.discard(end.actor)
+        if end.actor not in copies.have_claimed:
+            if isinstance(end, WorkerKill) or end.code or end.is_after_sigterm:
+                copies.has_death = True
+            elif implied := self._implied_claim(end):
+                copies.hear(end.actor, Word(implied, end))
+        if not copies.alive:
+            self._copies = None
+            for word in list(copies.verdicts(self.effects.job)):
+                yield from self._judge(*word)
 
     def _judge(self, claim: Claim, implied_by: WorkerExit | None = None) -> Iterator[Violation]:
         self._claim, self._has_claimed = claim, True
@@ -246,10 +274,15 @@ class _Run:
     def _end(self, end: RunEnd) -> Iterator[Violation]:
         call = next(iter(self._waiting.values()), None)
         deadline = self.terms.deadline
+        if not self.has_lasting_fault and not self._was_blocked:
+            yield from find_crash_loop(self.history.events, end)
+        if end.reason == "retry_storm":
+            yield describe_storm(self.history.events, end)
+            return
         if end.reason == "endless_wait":
             target = call.route if isinstance(call, Outbound) else "the model"
             message = "would wait for ever" + (f" on a call to {target} with no timeout" if call else "")
-        elif deadline is not None and end.time - self._paused_seconds > deadline:
+        elif deadline is not None and end.time - self._paused_seconds > deadline * self._deliveries:
             message = f"ran past its deadline of {deadline:g} s"
         else:
             if end.reason in ("limit", "deadline"):
@@ -258,13 +291,6 @@ class _Run:
         effect = call.effects[0] if isinstance(call, Outbound) and call.effects else None
         site = call.site if call else None
         yield Violation(code="DEADLINE_EXCEEDED", message=f"the agent {message}", seq=end.seq, effect=effect, site=site)
-
-
-def _describe_exit(exit_: WorkerExit) -> str:
-    ending = f"died of signal {-exit_.code}" if exit_.code < 0 else f"exited {exit_.code}"
-    if exit_.answer:
-        ending = f"answered {exit_.answer}"
-    return f"the agent {ending}" + (f" with {exit_.error}" if exit_.error else "")
 
 
 def _is_write(event: AnyEvent) -> bool:

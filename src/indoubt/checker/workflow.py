@@ -86,7 +86,7 @@ class WorkflowRules:
                 self._set_branch(event.branch, event.state)
             case Claim():
                 yield from self._claim(event)
-            case WorkerExit(code=0) if not self._has_claimed:
+            case WorkerExit(code=0, is_after_sigterm=False) if not self._has_claimed:
                 yield from self._claim(Claim("committed"))
 
     def _fault(self, fault: FaultFired) -> None:

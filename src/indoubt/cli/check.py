@@ -8,7 +8,8 @@ from pathlib import Path
 from indoubt.api import check_and_save, merge_and_save, prepare_replay
 from indoubt.checker import grade
 from indoubt.cli import INCONCLUSIVE
-from indoubt.common.inputs import InputError
+from indoubt.common.inputs import InputError, suggest
+from indoubt.history.events import FaultKind
 from indoubt.history.record import DamagedHistoryError, read_history
 from indoubt.history.report import Report
 from indoubt.reports.json_report import render_json
@@ -18,6 +19,7 @@ from indoubt.tester.contract.model import Contract
 from indoubt.tester.explorer.check import CheckInterrupted, inconclusive
 from indoubt.tester.explorer.shards import parse_shard
 from indoubt.tester.explorer.tally import Tally
+from indoubt.tester.faults import CATALOG
 from indoubt.tester.inputs.contract_file import contract_for_command, load_contract
 from indoubt.tester.inputs.schedule_file import read_schedule
 from indoubt.tester.options import Options
@@ -36,6 +38,7 @@ def check(args: Namespace) -> int:
     options = Options(
         depth=args.depth,
         max_runs=args.max_runs,
+        faults=() if args.faults is None else _parse_kinds(args.faults),
         random_runs=args.random,
         seed=args.seed,
         prune=args.prune,
@@ -84,6 +87,14 @@ def check_with_progress(contract: Contract, options: Options, out: Path, *, resu
     with terminal.progress() as progress:
         options = replace(options, on_finding=None if options.schedule else terminal.announce)
         return check_and_save(contract, options, out, progress, resumes=resumes)
+
+
+def _parse_kinds(text: str) -> tuple[FaultKind, ...]:
+    names = text.lower().replace(",", " ").split()
+    for name in names or [""]:
+        if name not in CATALOG:
+            raise InputError(f"--faults: there is no kind {name!r}; {suggest(name, CATALOG)}")
+    return tuple(kind for kind in CATALOG if kind in names)
 
 
 def _show(report: Report, args: Namespace, *, timeline: bool = False) -> int:

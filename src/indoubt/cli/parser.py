@@ -35,7 +35,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--key-header", metavar="NAME", help="with --service: the idempotency header that it honours, or false"
     )
     check.add_argument("--depth", type=at_least(0), default=2, metavar="N", help="most faults in a run (default: 2)")
-    check.add_argument("--max-runs", type=at_least(2), default=2000, metavar="N", help="most runs (default: 2000)")
+    check.add_argument(
+        "--max-runs", type=at_least(2), metavar="N", help="most runs (default: all of depth 1, and 2000 deeper)"
+    )
+    check.add_argument("--faults", metavar="KINDS", help="explore only these kinds of fault, such as crash,overlap")
     check.add_argument("--jobs", type=at_least(1), metavar="N", help="runs at once (default: enough for all cores)")
     check.add_argument("--random", type=at_least(0), default=0, metavar="N", help="then N deeper random schedules")
     check.add_argument("--seed", default="default", help="for --random")

@@ -102,7 +102,7 @@ def summarise(history: History, grade: Grade) -> dict[str, Any]:
             "seconds": history.events[-1].time if history.events else 0,
         },
         "not_shown": [
-            "any other schedule, or another order of concurrent calls",
+            "any other schedule",
             "that the real services and model behave as the contract says",
             *(["the rules marked as not judged"] if set(get_args(Code)) - set(grade.judged) else []),
         ],

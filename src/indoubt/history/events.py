@@ -9,10 +9,22 @@ from indoubt.history.ledger import Effect, Entry, Grant, Job, Message, Request
 Identity = dict[str, str]
 ClaimStatus = Literal["committed", "failed", "revoked", "unknown"]
 WireKind = Literal["crash", "reset", "timeout", "error", "late_commit", "stream_cut", "server_crash"]
-AnswerKind = Literal["denial", "invalid_output", "refusal", "in_flight", "stale_read", "outage", "exhaustion"]
+# Those that only some services can give, and only at some requests.
+ServiceKind = Literal["slow_write", "token_expiry", "refusal", "batch_failure", "stale_read", "older_pages"]
+MachineKind = Literal["disk_full", "machine_loss", "sigterm", "overlap", "delay", "pause"]
+AnswerKind = Literal["denial", "invalid_output", "in_flight", "outage", "exhaustion"]
 StateKind = Literal["checkpoint_missing", "checkpoint_stale", "checkpoint_corrupt", "checkpoint_newer", "memory_loss"]
 FaultKind = Literal[
-    WireKind, AnswerKind, StateKind, "restart", "lost", "partial_failure", "revoke", "pause", "key_expiry"
+    WireKind,
+    ServiceKind,
+    MachineKind,
+    AnswerKind,
+    StateKind,
+    "restart",
+    "lost",
+    "partial_failure",
+    "revoke",
+    "key_expiry",
 ]
 State = Literal[
     "created",
@@ -39,10 +51,13 @@ EventName = Literal[  # those that a schedule can count
     "worker.exit",
     "checkpoint.write",
     "branch.join",
+    "file.write",
+    "file.lock",
 ]
+FileChange = Literal["create", "truncate", "write", "rename", "remove", "commit"]
 Outcome = Literal["applied", "not_applied", "unknown"]
 Transport = Literal["function", "stdio", "http"]
-Ending = Literal["exit", "no_restarts_left", "endless_wait", "deadline", "limit"]
+Ending = Literal["exit", "no_restarts_left", "endless_wait", "deadline", "limit", "retry_storm"]
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, tag_field="event"):
@@ -68,6 +83,11 @@ class WorkerStart(Event, tag="worker.start"):
     pause: float = 0.0  # the restart delay that the virtual clock added; it does not count against a deadline
     step: int = 0  # which of the job's commands it runs
     is_subgraph: bool = False  # started inside the worker, rather than being one
+    is_copy: bool = False  # another worker is at the same job, and has not ended
+
+
+class WorkerTrigger(Event, tag="worker.trigger"):
+    """A server has been sent its job."""
 
 
 class WorkerResume(Event, tag="worker.resume"):
@@ -75,11 +95,26 @@ class WorkerResume(Event, tag="worker.resume"):
 
 
 class WorkerPause(Event, tag="worker.pause"):
-    pass
+    is_waiting: bool = False  # it stopped by itself, as for a lock, and no fault holds it
 
 
 class WorkerWake(Event, tag="worker.wake"):
     pass
+
+
+class FileWrite(Event, tag="file.write"):
+    """A worker is about to change a file. A whole SQLite transaction is one `commit`."""
+
+    path: str
+    change: FileChange
+    source: str | None = None  # of a rename
+    is_same_state: bool = False  # a kill here would leave the same files, and effects, as at an earlier point
+
+
+class FileLock(Event, tag="file.lock"):
+    """A worker asks for a lock on a file, or begins to write to a SQLite database."""
+
+    path: str
 
 
 class CheckpointWrite(Event, tag="checkpoint.write"):
@@ -139,6 +174,12 @@ class WorkerExit(Event, tag="worker.exit"):
     leftover_processes: int = 0
     has_next_step: bool = False  # it has done its part of the job, and another command follows
     answer: int | None = None  # the status with which a server answered its trigger
+    is_after_sigterm: bool = False
+
+    @property
+    def implies_success(self) -> bool:
+        """After SIGTERM, exit 0 means only that it stopped as it was told to."""
+        return self.code == 0 and not self.has_next_step and not self.is_after_sigterm
 
 
 class WorkerKill(Event, tag="worker.kill"):
@@ -162,6 +203,7 @@ class Outbound(Event):
 
 class HttpRequest(Outbound, tag="http.request"):
     sdk: str | None = None  # if it is one that retries writes by itself
+    could_meet: list[ServiceKind] = []  # as the service's profile, or the contract, shows
 
 
 class SmtpMessage(Outbound, tag="smtp.message"):
@@ -182,12 +224,13 @@ class Reply(Event):
     status: int
     shows: list[str] = []  # the commits whose existence this reply proves
     refuses: bool = False  # whatever its status says
+    is_bare: bool = False  # a gateway's, with no Retry-After to say that the request was turned away
 
     @property
     def outcome(self) -> Outcome:
         """What it tells the caller about its request."""
         # A 5xx other than 503 may come from a gateway that lost the real answer, and 409 means "in flight".
-        if self.status == 409 or (self.status >= 500 and self.status != 503):
+        if self.status == 409 or self.is_bare or (self.status >= 500 and self.status != 503):
             return "unknown"
         return "applied" if self.status < 300 and not self.refuses else "not_applied"
 
@@ -258,9 +301,12 @@ class RunEnd(Event, tag="run.end"):
 
 AnyEvent = (
     WorkerStart
+    | WorkerTrigger
     | WorkerResume
     | WorkerPause
     | WorkerWake
+    | FileWrite
+    | FileLock
     | CheckpointWrite
     | CheckpointSaved
     | BranchJoin

@@ -12,7 +12,7 @@ from indoubt.history.events import AnyEvent, Identity
 from indoubt.history.schedule import Schedule
 
 HISTORY_FORMAT = "indoubt.history"
-HISTORY_VERSION = 1
+HISTORY_VERSION = 2
 MAX_HISTORY_BYTES = 1024 * 1024 * 1024
 
 

@@ -10,7 +10,7 @@ from indoubt.history.events import AnyEvent, Identity
 from indoubt.history.record import History, Terms
 from indoubt.history.schedule import Schedule
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 
 Verdict = Literal["recovered", "contained_failure", "unrecoverable", "inconclusive"]
 Code = Literal[
@@ -21,6 +21,8 @@ Code = Literal[
     "FALSE_CERTAINTY",
     "BUDGET_EXCEEDED",
     "DEADLINE_EXCEEDED",
+    "CRASH_LOOP",
+    "RETRY_STORM",
     # About a workflow.
     "FORBIDDEN_RETRY",
     "KEY_CHANGED",
@@ -145,6 +147,8 @@ class Report(Struct, kw_only=True):
     skipped: dict[Skip, int] = {}  # schedules that were pruned, by the reason
     shard: str | None = None
     not_covered: int = 0  # explored schedules with a fault that never fired
+    covered: list[str] = []  # the kinds of fault that were tried, in words
+    gaps: list[str] = []  # kinds of fault that were off, and effects that nothing judged
     fault_matrix: dict[str, dict[Verdict, int]] = {}  # by the kind of each run's last fault
     next_step: str = ""
     timelines_equal: bool | None = None  # for a written schedule, which runs twice

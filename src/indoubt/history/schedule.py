@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from indoubt.history.events import BranchJoin, Event, EventName, FaultKind, Outbound, Phase
+from indoubt.history.events import BranchJoin, Event, EventName, FaultKind, FileLock, FileWrite, Outbound, Phase
 
-SCHEDULE_VERSION = 1
+SCHEDULE_VERSION = 2
 MAX_FAULTS = 1_000
 
 
@@ -24,6 +24,7 @@ class Fault(Struct, kw_only=True, omit_defaults=True):
     tool: str | None = None
     identity: dict[str, Any] | None = None
     branch: str | None = None
+    path: str | None = None
     job: str | None = None  # the one that `revoke` revokes
     span: Annotated[int, Meta(ge=1)] | None = None  # how many calls an `outage` lasts; for good without it
 
@@ -31,6 +32,8 @@ class Fault(Struct, kw_only=True, omit_defaults=True):
         """Whether `ordinal` counts this event."""
         if event.name != self.event:
             return False
+        if isinstance(event, FileWrite | FileLock):
+            return self.path in (None, event.path)
         if not isinstance(event, Outbound):
             return self.branch is None or (isinstance(event, BranchJoin) and event.branch == self.branch)
         return (

@@ -13,7 +13,10 @@ Timeline = list[dict[str, Any]]
 
 _DROPPED = {"time", "payload", "expires", "updated", "available", "lease_until", "owner", "token", "evidence_ref"}
 _DROPPED |= {"doubt_since", "budget_since", "key_expires", "deadline_remaining_ms", "leftover_processes"}
-_ALIASED = ("pid", "digest", "id", "request", "shows")
+_DROPPED |= {"could_meet", "is_same_state"}
+# Libraries' own files come and go, so one of these is part of a timeline only if it was struck.
+_UNSTEADY = ("file.write", "file.lock", "worker.trigger")
+_ALIASED = ("pid", "digest", "id", "request", "shows", "path", "source")
 
 
 def compare_timelines(first: History, second: History) -> str | None:
@@ -30,7 +33,10 @@ def by_strand(events: Timeline) -> Timeline:
     turns: dict[int, int] = {}  # how many workers had started by each event
     turn = 0
     placed = []
+    struck = {event["target"] for event in events if event["event"] == "fault"}
     for event in events:
+        if event["event"] in _UNSTEADY and event["seq"] not in struck:
+            continue
         seq, about = event.pop("seq"), event.pop("request", None) or event.pop("target", None)
         turn += event["event"] == "worker.start" and not event.get("is_subgraph")
         own = [event["event"], event.get("route"), event.get("identity"), event.get("branch")]

@@ -3,9 +3,11 @@
 import json
 import keyword
 import re
+from collections.abc import Iterator
 
 from indoubt.common.sdk_retries import RETRYING_SDKS
-from indoubt.history.events import HttpRequest, Outbound
+from indoubt.common.text import one_line
+from indoubt.history.events import FaultFired, FileWrite, HttpRequest, Outbound
 from indoubt.history.record import EffectTerms
 from indoubt.history.report import LEDGER_MENDS, Code, Finding
 
@@ -26,6 +28,11 @@ FIXES: dict[Code, str] = {
     "FALSE_CERTAINTY": "Silence is not an outcome. Report unknown until a reply or lookup settles it.",
     "BUDGET_EXCEEDED": "Count each attempt durably before making it, and retry in one layer only.",
     "DEADLINE_EXCEEDED": "Give every call a timeout, model calls too, and bound the retries.",
+    "CRASH_LOOP": (
+        "A restart must cope with whatever a dead worker left: a half-written file, a stale lock, a tool call with "
+        "no result, or a write that the service now refuses as done. If it cannot know, have it report unknown."
+    ),
+    "RETRY_STORM": "Bound the retries, wait longer before each, and never retry an answer that cannot change.",
     "FORBIDDEN_RETRY": "Retry only the classes of failure that the contract lists. A denial is an answer.",
     "KEY_CHANGED": "Make the key once, from the job, outside whatever retries.",
     "WRONG_REASON": "Keep denial, timeout, error and invalid output apart, and report the one that happened.",
@@ -44,6 +51,22 @@ _KEY_FIX = (
     "and after a restart. Never make it from a random id, a tool-call id or text that the model wrote."
 )
 _FALLBACK_FIX = "An error does not mean that nothing happened. Fall back only after a definite refusal."
+_RENAME_FIX = (
+    "A kill left {path} half written. Write to a temporary file in the same folder, sync it, and rename it over the "
+    "old one."
+)
+_TRANSACTION_FIX = (
+    "A kill fell between two changes that belong together. Make them one: one SQLite transaction, or one file that is "
+    "written and then renamed."
+)
+_DISK_FIX = "A write to {path} failed. No local error may undo the record of a call, or pass for success."
+_SYNC_FIX = "The record had not reached the disk. Sync the file, and its folder after a rename, before acting on it."
+_SIGTERM_FIX = "A call that is in flight at SIGTERM may still land. Let it finish, or leave it on record as unknown."
+_LOCK_FIX = (
+    "Two copies of the job ran at once. Hold a lock, such as flock, from the check to the write; or claim the job in "
+    "one step, such as an INSERT under a unique key, and go on only if that succeeds."
+)
+_NO_OVERLAP = "If only one copy can ever run, promise that under [agent]:\n  overlap = false"
 
 EXIT_CODE_NOTE = (
     "This rests on the exit code or HTTP status, which any supervisor takes for success. If the agent knows more, "
@@ -54,7 +77,33 @@ FLAKY_NOTE = "Flaky: it happened, and did not happen again when replayed. Look f
 
 
 def fix_for(finding: Finding) -> str:
-    return "\n".join([*_sdk_retries(finding), _principle(finding), *_with_the_ledger(finding)])
+    lines = [
+        *_sdk_retries(finding),
+        *dict.fromkeys(_fixes_for_faults(finding)),
+        _principle(finding),
+        *_with_the_ledger(finding),
+    ]
+    if any(fault.kind == "overlap" for fault in finding.schedule.faults):
+        lines.append(_NO_OVERLAP)
+    return "\n".join(lines)
+
+
+def _fixes_for_faults(finding: Finding) -> Iterator[str]:
+    events = finding.history.events
+    for fault in (event for event in events if isinstance(event, FaultFired)):
+        target = events[fault.target - 1]
+        if fault.kind in ("overlap", "pause"):
+            yield _LOCK_FIX
+        elif fault.kind == "sigterm":
+            yield _SIGTERM_FIX
+        elif fault.kind == "machine_loss":
+            yield _SYNC_FIX
+        elif isinstance(target, FileWrite) and fault.kind == "disk_full":
+            yield _DISK_FIX.format(path=one_line(target.path))
+        elif isinstance(target, FileWrite):
+            earlier = [event for event in events[: target.seq - 1] if isinstance(event, FileWrite)]
+            is_torn = target.change == "write" and bool(earlier) and earlier[-1].path == target.path
+            yield _RENAME_FIX.format(path=one_line(target.path)) if is_torn else _TRANSACTION_FIX
 
 
 def _with_the_ledger(finding: Finding) -> list[str]:

@@ -10,6 +10,8 @@ MEANINGS: dict[Code, str] = {
     "FALSE_CERTAINTY": "The agent guessed, even if rightly: no reply or lookup had shown it what it claimed.",
     "BUDGET_EXCEEDED": "The agent made more attempts or calls than the contract allows, counted across restarts.",
     "DEADLINE_EXCEEDED": "The agent passed its deadline, or would wait for ever.",
+    "CRASH_LOOP": "The faults had passed, and every restart still died without reporting anything.",
+    "RETRY_STORM": "After a fault, the agent kept calling without a pause, and got no further.",
     "FORBIDDEN_RETRY": "A tool was retried after a class of failure that `retry` does not list.",
     "KEY_CHANGED": "A write was retried under another idempotency key.",
     "WRONG_REASON": "A claim's reason is not the failure that happened.",

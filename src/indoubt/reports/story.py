@@ -9,6 +9,8 @@ from indoubt.history.events import (
     Claim,
     Commit,
     FaultFired,
+    FileLock,
+    FileWrite,
     Hangup,
     LedgerEntry,
     LedgerTables,
@@ -25,6 +27,7 @@ from indoubt.history.events import (
     WorkerPause,
     WorkerResume,
     WorkerStart,
+    WorkerTrigger,
     WorkerWake,
     describe_identity,
 )
@@ -33,12 +36,12 @@ from indoubt.history.report import Finding
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.tester.faults import CATALOG
 
-MAX_STORY_LINES = 16
+MAX_STORY_LINES = 20
 
 _PLAIN = {
     "worker.resume": "takes the job up again",
-    "worker.pause": "stops, and looks dead",
-    "worker.wake": "wakes, and goes on",
+    "worker.trigger": "is sent its job",
+    "worker.wake": "goes on",
     "ledger.tables": "is compared with its log",
 }
 _EVENTS = {
@@ -49,14 +52,25 @@ _EVENTS = {
     "worker.start": "start",
     "worker.resume": "restart",
     "checkpoint.write": "checkpoint",
+    "file.write": "file change",
+    "file.lock": "lock",
+}
+_CHANGES = {
+    "create": "creates",
+    "truncate": "truncates",
+    "write": "writes to",
+    "remove": "removes",
+    "commit": "commits to",
 }
 _KINDS = {"reset": "dropped connection", "late_commit": "write that lands late", "stream_cut": "cut stream"}
+_KINDS |= {"overlap": "the other copy's turn", "sigterm": "SIGTERM", "disk_full": "full disk"}
 _ENDINGS = {
     "exit": "the run ends",
     "no_restarts_left": "no restart is left",
     "endless_wait": "nothing will ever end the wait",
     "deadline": "the deadline passes",
     "limit": "the run is stopped at a limit",
+    "retry_storm": "the run is stopped, with the agent still retrying",
 }
 
 
@@ -65,6 +79,7 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
     events = finding.history.events
     requests = {event.target for event in events if isinstance(event, FaultFired)}
     requests |= {event.seq for event in events if isinstance(event, Outbound) and _concerns(event, finding)}
+    requests |= _file_operations_to_tell(events)
     told = [
         event
         for event in events
@@ -72,6 +87,7 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
         or event.seq == finding.seq
         or getattr(event, "request", None) in requests
         or isinstance(event, FaultFired | Claim | WorkerExit | WorkerWake)
+        or (isinstance(event, WorkerPause) and event.is_waiting)
         or (isinstance(event, WorkerStart) and event.seq > 1 and not event.is_subgraph)
     ]
     if len(told) <= MAX_STORY_LINES:
@@ -79,6 +95,23 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
     told = [event for event in told if event.seq <= finding.seq]
     half = MAX_STORY_LINES // 2
     return told if len(told) <= MAX_STORY_LINES else told[:half] + told[-half:]
+
+
+def _file_operations_to_tell(events: list[AnyEvent]) -> set[int]:
+    """What led up to a fault at a file, or to a race, and what the next worker first did to that file."""
+    operations = [event for event in events if isinstance(event, FileWrite | FileLock)]
+    told = set()
+    for fault in (event for event in events if isinstance(event, FaultFired)):
+        target = events[fault.target - 1]
+        if isinstance(target, FileWrite | FileLock) or fault.kind in ("overlap", "sigterm", "machine_loss"):
+            changes = [each for each in operations if isinstance(each, FileWrite)]
+            told |= {each.seq for each in [each for each in changes if each.seq < target.seq][-1:]}
+            path = getattr(target, "path", None)
+            told |= {
+                each.seq
+                for each in [each for each in changes if each.seq > fault.seq and path in (None, each.path)][:1]
+            }
+    return told
 
 
 def _concerns(request: Outbound, finding: Finding) -> bool:
@@ -91,8 +124,18 @@ def describe_event(event: AnyEvent, history: History) -> str:
     match event:
         case WorkerStart(is_subgraph=True):
             return "starts a subgraph"
-        case WorkerResume() | WorkerPause() | WorkerWake() | LedgerTables():
+        case WorkerStart(is_copy=True):
+            return "starts the same job, while the other is still at it"
+        case WorkerPause():
+            return "waits, so the other goes on" if event.is_waiting else "is held where it is"
+        case WorkerTrigger() | WorkerResume() | WorkerWake() | LedgerTables():
             return _PLAIN[event.name]
+        case FileLock():
+            return f"locks {event.path}"
+        case FileWrite(change="rename"):
+            return f"renames {event.source or 'a file'} to {event.path}"
+        case FileWrite():
+            return f"{_CHANGES[event.change]} {event.path}"
         case CheckpointWrite():
             return f"writes checkpoint {event.number}"
         case CheckpointSaved():
@@ -143,6 +186,8 @@ def describe_event(event: AnyEvent, history: History) -> str:
             if isinstance(history.events[event.target - 1], WorkerExit):
                 return "FAULT: the job is delivered again, as by an at-least-once queue"
             meaning = CATALOG[event.kind]
+            if isinstance(history.events[event.target - 1], FileWrite | FileLock):
+                return f"FAULT: {meaning.words}, just before that"
             when = {"before": ", before it is handled", "after": ", after the write is applied", None: ""}
             return f"FAULT: {meaning.words}{when[event.phase if meaning.applied == 'by_phase' else None]}"
         case Hangup():
@@ -165,5 +210,7 @@ def _describe_fault(fault: Fault) -> str:
     if fault.event == "worker.exit":
         return "redelivery after finishing"
     target = fault.effect or fault.route or fault.tool or fault.branch or _EVENTS.get(fault.event, fault.event)
+    if fault.path is not None:
+        target = f"{'lock on' if fault.event == 'file.lock' else 'change to'} {fault.path}"
     kind = f"error {fault.status}" if fault.status else _KINDS.get(fault.kind, fault.kind.replace("_", " "))
     return f"{kind} {fault.phase or 'at'} {describe_identity(target, fault.identity or {})} #{fault.ordinal}"

@@ -30,16 +30,25 @@ def skips(report: Report) -> list[str]:
     return [f"Skipped {count(number, 'schedule')}: {_SKIPS[why]}." for why, number in report.skipped.items()]
 
 
+def coverage_lines(report: Report) -> list[str]:
+    lines = [f"Covered: {', '.join(report.covered)}."] if report.covered else []
+    gaps = list(report.gaps)
+    if report.left_out:
+        gaps.append(f"{count(report.left_out, 'schedule')} left out by --max-runs, and all that are deeper")
+    if report.not_covered:
+        gaps.append(f"{count(report.not_covered, 'schedule')} with a fault that found nothing to strike")
+    if gaps:
+        lines.append(f"Not covered: {'; '.join(gaps)}.")
+    return [*skips(report), *map(one_line, lines)]
+
+
 def coverage(report: Report) -> str:
     depth = f", with up to {count(report.depth, 'fault')} in each" if report.depth else ""
-    gaps = [f"{count(report.left_out, 'schedule')} left out by --max-runs"] * bool(report.left_out)
-    gaps += [f"{count(report.not_covered, 'schedule')} with a fault that never fired"] * bool(report.not_covered)
-    text = f"{count(report.runs, 'run')}{depth}, in {report.seconds:.1f} s."
-    return (
-        " ".join([*[f"Shard {report.shard}:"] * bool(report.shard), text, *skips(report)])
-        + (f" Not covered: {' and '.join(gaps)}." if gaps else "")
-        + (f" Verify next: {report.next_step}." if report.next_step else "")
-    )
+    parts = [f"Shard {report.shard}:"] if report.shard else []
+    parts += [f"{count(report.runs, 'run')}{depth}, in {report.seconds:.1f} s.", *coverage_lines(report)]
+    if report.next_step:
+        parts.append(f"Verify next: {report.next_step}.")
+    return " ".join(parts)
 
 
 def render_markdown(report: Report) -> str:

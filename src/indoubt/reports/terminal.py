@@ -16,7 +16,7 @@ from indoubt.history.record import History
 from indoubt.history.report import Finding, Remark, Report, Violation
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
-from indoubt.reports.summary import skips
+from indoubt.reports.summary import coverage_lines
 
 MAX_REMARKS = 8
 PIPE_PROGRESS_SECONDS = 3.0
@@ -179,14 +179,8 @@ class Terminal:
         took = f" in {report.seconds:.1f} s" if report.seconds else ""
         shard = f" of shard {report.shard}" if report.shard else ""
         self.line(f"{count(report.runs, 'run')}{shard}{depth}{took}: {counts}.")
-        for line in skips(report):
-            self.line(line)
-        if report.left_out:
-            self.line(f"Left out by --max-runs: {count(report.left_out, 'schedule')}, and all that are deeper.")
-        if report.not_covered:
-            self.line(
-                f"Not covered: {count(report.not_covered, 'schedule')}, with a fault that found nothing to strike."
-            )
+        for line in coverage_lines(report):
+            self.paragraph("", line, indent="")
         if report.guard == "unguarded":
             self.line("Unguarded: nothing held the agent's connections, or reported them.")
         if report.html_file:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from indoubt.history.events import AnyEvent
+from indoubt.history.events import AnyEvent, FaultKind
 from indoubt.history.report import Violation
 from indoubt.history.schedule import Schedule
 
@@ -26,7 +26,8 @@ class Watcher(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Options:
     depth: int = 2
-    max_runs: int = 2000
+    max_runs: int | None = None  # by default, all of depth 1 and a budget for what is deeper
+    faults: tuple[FaultKind, ...] = ()  # explore only these
     random_runs: int = 0
     seed: str = "default"
     prune: Pruning = "sound"

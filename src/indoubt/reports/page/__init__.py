@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from indoubt.common.text import printable
-from indoubt.history.events import AnyEvent, FaultFired, ModelRequest, Outbound, Reply
+from indoubt.history.events import AnyEvent, FaultFired, FileLock, FileWrite, ModelRequest, Outbound, Reply
 from indoubt.history.record import History
 from indoubt.history.report import Finding, GradedRun, Report
 from indoubt.history.schedule import Fault, Schedule
@@ -83,6 +83,8 @@ def _index_entry(run: GradedRun, numbers: dict[tuple[bytes, ...], int]) -> list[
 
 def _point(fault: Fault) -> str:
     target = fault.effect or fault.route or fault.tool or fault.branch or fault.event.replace(".", " ")
+    if fault.path is not None:
+        target = f"{target} {fault.path}"
     return printable(" ".join([target, *map(str, (fault.identity or {}).values()), f"#{fault.ordinal}"]))
 
 
@@ -116,6 +118,8 @@ def _lanes(event: AnyEvent, history: History) -> tuple[str, str]:
     """Where its arrow starts and ends."""
     if isinstance(event, Outbound | ModelRequest):
         return event.actor, getattr(event, "service", "model")
+    if isinstance(event, FileWrite | FileLock):
+        return event.actor, "files"
     if event.name.endswith(".reply"):
         return event.actor, history.events[getattr(event, "request", 1) - 1].actor
     lane = history.events[event.target - 1].actor if isinstance(event, FaultFired) else event.actor

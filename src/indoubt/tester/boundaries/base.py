@@ -3,7 +3,7 @@
 import socket
 import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -100,6 +100,7 @@ class RunContext:
     submit: Callable[["Boundary", str, Caller, Callable[[], Call]], None]
     report_unserved: Callable[[str, str], None]
     report_damage: Callable[[], None]
+    answering_calls: Callable[[], AbstractContextManager[None]]  # around a wait for a lock that a worker may hold
 
 
 class Boundary:

@@ -118,7 +118,7 @@ class FunctionBoundary(Boundary):
             event.role, event.route, event.digest = "relay", event.route.rpartition(".")[2], digest(called.arguments)
         else:
             request.write = store.describe_write(event, called.arguments)
-            caller.raises = request.write.effect.raises or caller.raises
+            caller.raises = request.write.effect.raises
             if request.write.effect.stub:
                 call.type, call.settle = _STUBBED, seconds(request.write.effect.settle)
         if call.type is _REAL:
@@ -151,14 +151,17 @@ class FunctionBoundary(Boundary):
 
 
 class _FunctionCaller(ProbeCaller):
-    raises = "builtins.ConnectionError"
+    raises: str | None = None  # as the contract says
 
     def render(self, call: Call, sees: Sees, fault: Fault) -> AnyEvent:
         if sees == "garbage":
             # That the function returned at all shows what it would have shown anyway.
             self.deliver(Return("\x00 <invalid output"))
             return ToolReply(call.event.seq, 502, call.shows)
-        self.deliver(Raise("builtins.PermissionError" if sees == "denial" else self.raises))
+        if sees == "denial":
+            self.deliver(Raise("builtins.PermissionError"))
+        else:
+            self.deliver(Raise(self.raises or "builtins.ConnectionError", prefers_librarys=self.raises is None))
         # Any other exception does not tell whether the work was done.
         return ToolReply(call.event.seq, 403 if sees == "denial" else 500)
 

@@ -40,6 +40,10 @@ class Observations:
     profiles: dict[str, str] = field(default_factory=dict)  # by service
     has_asked_model: bool = False
     has_read_stdin: bool = False
+    handles_sigterm: bool = False
+    concurrent_routes: set[str] = field(default_factory=set)
+    long_written_files: set[str] = field(default_factory=set)  # not all of whose writes in a row are fault points
+    file_past_limit: str | None = None
     has_handshake: bool = False
     hooks: set[str] = field(default_factory=set)
     sources: set[str] = field(default_factory=set)

@@ -40,7 +40,7 @@ class ProbeCaller:
         return None
 
     def withhold(self, on_hangup: Callable[[], None]) -> None:
-        self.deliver(Raise("builtins.TimeoutError"))
+        self.deliver(Raise("builtins.TimeoutError", prefers_librarys=True))
 
     def disconnect(self) -> None:
         self.deliver(Raise("builtins.ConnectionError"))

@@ -3,6 +3,7 @@
 from indoubt.history.events import AnyEvent
 from indoubt.tester.boundaries.allowed import AllowedBoundary
 from indoubt.tester.boundaries.base import Boundary
+from indoubt.tester.boundaries.files.boundary import FilesBoundary
 from indoubt.tester.boundaries.function import FunctionBoundary
 from indoubt.tester.boundaries.http.boundary import HttpBoundary
 from indoubt.tester.boundaries.mcp.boundary import McpBoundary
@@ -14,6 +15,7 @@ from indoubt.tester.faults import CallType
 # Where two want one variable, the later has it. In a draft, the later has the first pick.
 BOUNDARIES: tuple[type[Boundary], ...] = (
     WorkflowBoundary,
+    FilesBoundary,
     AllowedBoundary,
     ModelBoundary,
     HttpBoundary,

@@ -38,6 +38,8 @@ class Agent(Struct, frozen=True, kw_only=True):
     stdin: Annotated[str | None, Meta(examples=['"Refund order A-17\\n"'])] = None
     restarts: Annotated[int, Meta(ge=0, le=100, examples=["2"])] = 2
     redeliver: Annotated[bool, Meta(examples=["true"])] = True
+    overlap: Annotated[bool, Meta(examples=["false"])] = True
+    machine_loss: Annotated[bool, Meta(examples=["true"])] = False
     files: Annotated[list[str], Meta(examples=['["prompts/*"]'])] = []
     hide: Annotated[list[str], Meta(examples=['["state.json"]'])] = []
     ignore_writes: Annotated[list[str], Meta(examples=['["/var/log/agent/*"]'])] = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from indoubt.history.events import AnyEvent, Reply
 from indoubt.history.schedule import Fault
-from indoubt.tester.faults import CallType
+from indoubt.tester.faults import CallType, Sees
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Call:
     worker: str = ""
     fault: Fault | None = None  # one that is due, and waits for the call to be performed
     answer: Answer | None = None
-    wants_old_answer: bool = False
+    wants: Sees = "answer"  # what its boundary is to answer with
 
     @property
     def shows(self) -> list[str]:

@@ -34,9 +34,15 @@ class StartWorker(Struct, frozen=True):
     worker: str
     pause: float
     step: int = 0
+    copy_of: str | None = None  # the worker that is still at the same job
 
 
 class KillWorker(Struct, frozen=True):
+    worker: str
+    loses_unsynced: bool = False
+
+
+class SendSigterm(Struct, frozen=True):
     worker: str
 
 
@@ -49,6 +55,9 @@ class WakeWorker(Struct, frozen=True):
 
 
 class SetTimer(Struct, frozen=True):
+    """It lasts as long as the worker does."""
+
+    worker: str
     seconds: float
 
 
@@ -73,6 +82,7 @@ Command = (
     | NeedWorker
     | StartWorker
     | KillWorker
+    | SendSigterm
     | PauseWorker
     | WakeWorker
     | SetTimer

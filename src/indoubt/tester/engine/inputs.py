@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from indoubt.history.events import AnyEvent, Claim, Note, RunEnd, WorkerExit
+from indoubt.history.events import AnyEvent, Claim, Note, RunEnd, WorkerExit, WorkerTrigger
 from indoubt.tester.engine.calls import Answer, Call
 
 
@@ -18,7 +18,7 @@ class WorkerStarted(Struct, frozen=True):
 
 class WorkerSaid(Struct, frozen=True):
     worker: str
-    said: Claim | Note
+    said: Claim | Note | WorkerTrigger
 
 
 class WorkerGone(Struct, frozen=True):
@@ -76,6 +76,14 @@ class CannotServe(Struct, frozen=True):
     problem: str
 
 
+class AtRest(Struct, frozen=True):
+    """Every thread of the current worker has gone as far as it can."""
+
+
+class WorkerWaits(Struct, frozen=True):
+    """The current worker has waited as long as the other copy's patience lasts."""
+
+
 class TimePassed(Struct, frozen=True):
     pass
 
@@ -98,6 +106,8 @@ Input = (
     | WaitedTooLong
     | StateDamaged
     | CannotServe
+    | AtRest
+    | WorkerWaits
     | TimePassed
     | Finishing
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal
 
 from indoubt.history.events import (
@@ -15,15 +16,27 @@ from indoubt.history.events import (
     WorkerPause,
     WorkerResume,
     WorkerStart,
+    WorkerTrigger,
     WorkerWake,
 )
 from indoubt.tester.engine import commands, inputs
+from indoubt.tester.engine.calls import Call
 from indoubt.tester.engine.commands import Command
 from indoubt.tester.engine.injector import Injector
 from indoubt.tester.engine.journal import Journal
 from indoubt.tester.faults import CATALOG
 
+# How long a copy may wait before the one that a fault holds goes on. A stall outlasts any lease.
+PATIENCE_SECONDS = 1.0
+STALL_SECONDS = 900.0
+# Before the last restart of a worker that died by itself, in case it is only waiting for a lock to go stale.
+BACKOFF_SECONDS = 3600.0
+
 _SIGKILL = 9
+_TRY_AGAIN = 75
+
+Sequel = Literal["finish", "next_step", "restart"]
+_WORST_LAST: tuple[Sequel, ...] = ("finish", "next_step", "restart")
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class RestartRules:
     jobs: frozenset[str] = frozenset()
     records_resume: bool = False
     key_lifetime: float = 0.0  # the longest, if the clock can skip it
+    is_server: bool = False  # a second copy is then a second request to the same process
 
 
 @dataclass
@@ -45,14 +59,22 @@ class Worker:
     name: str
     state: Literal["running", "paused", "killed", "ended"] = "running"
     step: int = 0
+    started: float = 0.0
+    has_trigger: bool = False
     has_claimed: bool = False
+    has_had_sigterm: bool = False
+    is_stalled: bool = False
+    takes_machine: bool = False  # and so the other copy, when it dies
     dies_at: float = math.inf
+    dies_at_next_effect: bool = False
+    last_call: Call | None = None  # it dies at this one, once it is at rest
     stop: RunEnd | None = None
     held: list[inputs.Input] = field(default_factory=list)  # what it is to go on with when it wakes
+    after_rest: list[inputs.CallArrived | inputs.CallPerformed] = field(default_factory=list)
 
 
 class Workers:
-    """Any number may be alive. A paused one wakes when those after it have come to the end of the job."""
+    """At most two are alive, as copies of one job, and they take turns. What follows waits until both have ended."""
 
     def __init__(self, rules: RestartRules, injector: Injector, journal: Journal) -> None:
         self._rules, self._injector, self._journal = rules, injector, journal
@@ -62,7 +84,11 @@ class Workers:
         struck = {event.target for event in journal.events if isinstance(event, FaultFired)}
         self.step = sum(event.seq not in struck for event in exits)  # of the next worker
         self.current = ""  # the one that started or woke last
-        self._paused: list[Worker] = []
+        self.other: Worker | None = None  # the copy that waits for its turn
+        self.patience = 0.0  # of that copy, in seconds
+        self.turn = 0
+        self.copies = 0  # that have been started
+        self._sequel: Sequel = "finish"  # as the copies that have ended call for
         self._claimed_jobs = {event.job for event in journal.events if isinstance(event, Claim)}
         self._damaged_resume: AnyEvent | None = None
 
@@ -70,9 +96,25 @@ class Workers:
     def is_current_killed(self) -> bool:
         return self.by_name[self.current].state == "killed"
 
+    @property
+    def is_other_ready(self) -> bool:
+        return self.other is not None and bool(self.other.held)
+
+    @property
+    def _restarts_left(self) -> int:
+        return self._rules.restarts + 1 - (len(self.by_name) - self.step - self.copies)
+
     def start_next(self) -> Iterator[Command]:
         name, rules = f"worker-{len(self.by_name) + 1}", self._rules
+        if self.other is not None:
+            self.copies += 1
+            yield commands.StartWorker(
+                name, rules.seconds if self.other.is_stalled else 0.0, self.step, self.other.name
+            )
+            return
         pause = rules.seconds if self.by_name else 0.0
+        if pause and self._restarts_left == 1 and self._has_died_by_itself():
+            pause += BACKOFF_SECONDS
         if self.by_name and rules.records_resume:
             event = self._journal.record(WorkerResume(), "runner")
             fault = self._injector.fault_at(event)
@@ -95,9 +137,10 @@ class Workers:
         self._damaged_resume = None
 
     def add(self, started: inputs.WorkerStarted) -> Iterator[Command]:
-        worker = self.by_name[started.worker] = Worker(started.worker, step=self.step)
+        worker = self.by_name[started.worker] = Worker(started.worker, step=self.step, started=self._journal.now())
         self.current = worker.name
-        event = self._journal.record(WorkerStart(started.pid, started.pause, self.step), worker.name)
+        event = WorkerStart(started.pid, started.pause, self.step, is_copy=self.other is not None)
+        self._journal.record(event, worker.name)
         if fault := self._injector.fault_at(event):
             self._injector.fire(event)
             if CATALOG[fault.kind].also == "revokes_job":
@@ -107,56 +150,95 @@ class Workers:
 
     def record_said(self, worker: Worker, said: AnyEvent) -> None:
         self._journal.record(said, worker.name)
+        worker.has_trigger |= isinstance(said, WorkerTrigger)
         if isinstance(said, Claim):
             worker.has_claimed = True
             self._claimed_jobs.add(said.job)
 
-    def kill(self, worker: Worker) -> Iterator[Command]:
+    def kill(self, worker: Worker, *, loses_unsynced: bool = False) -> Iterator[Command]:
         if worker.state == "running":
-            worker.state = "killed"
-            yield commands.KillWorker(worker.name)
+            worker.state, worker.takes_machine = "killed", loses_unsynced
+            yield commands.KillWorker(worker.name, loses_unsynced)
 
-    def pause(self, worker: Worker) -> Iterator[Command]:
-        worker.state = "paused"
-        self._paused.append(worker)
-        self._journal.record(WorkerPause(), worker.name)
-        yield commands.PauseWorker(worker.name)
-        yield from self._restart()
+    def can_be_copied(self, worker: Worker) -> bool:
+        """A server that is still starting has no job yet."""
+        return worker.has_trigger or not self._rules.is_server
+
+    def pause(self, worker: Worker, *, stalls: bool) -> None:
+        """The other copy's turn begins when this one is at rest."""
+        worker.state, worker.is_stalled = "paused", stalls
+        # The other may need as long to get this far, if the job begins with a wait.
+        head_start = 0.0 if self._rules.is_server or self.other else self._journal.now() - worker.started
+        self.patience = STALL_SECONDS if stalls else PATIENCE_SECONDS + head_start
+
+    def give_turn_back(self) -> Iterator[Command]:
+        self.by_name[self.current].state, self.patience = "paused", 0.0
+        yield from self.hand_over(is_waiting=True)
+
+    def hand_over(self, *, is_waiting: bool = False) -> Iterator[Command]:
+        worker, successor = self.by_name[self.current], self.other
+        self.other, self.turn = worker, self.turn + 1
+        self._journal.record(WorkerPause(is_waiting), worker.name)
+        if worker.is_stalled and not self._rules.is_server:
+            yield commands.PauseWorker(worker.name)
+        if successor is None:
+            yield commands.NeedWorker()
+        else:
+            yield from self._wake(successor)
 
     def end(self, worker: Worker, ended: inputs.WorkerEnded) -> Iterator[Command]:
         was_killed = worker.state == "killed" and not ended.has_finished_job
         worker.state = "ended"
         if was_killed:
             self._journal.record(WorkerKill(_SIGKILL), worker.name)
-            yield from self._finish(worker.stop) if worker.stop else self._restart()
+        if was_killed and worker.stop:
+            yield commands.EndRun(worker.stop)
             return
-        ended.exit.has_next_step = ended.exit.code == 0 and worker.step == self.step < self._rules.steps - 1
-        exit_ = self._journal.record(ended.exit, worker.name)
-        has_reported = worker.has_claimed and (None in self._claimed_jobs or self._claimed_jobs >= self._rules.jobs)
-        has_crashed = exit_.error is not None or exit_.code < 0
-        if self._injector.fault_at(exit_):
-            self._injector.fire(exit_)
-            yield from self._restart()
-        elif exit_.has_next_step:
+        sequel = "restart" if was_killed else self._record_exit(worker, ended)
+        self._sequel = max(self._sequel, sequel, key=_WORST_LAST.index)
+        if self.other is not None:
+            other, self.other, self.turn = self.other, None, self.turn + 1
+            yield from self._wake(other)
+            if worker.takes_machine or (self._rules.is_server and not ended.has_finished_job):
+                other.held.clear()
+                yield from self.kill(other)
+            return
+        sequel, self._sequel = self._sequel, "finish"
+        if sequel == "next_step":
             self.step += 1
             yield commands.NeedWorker()
-        elif exit_.code == 0 or has_reported or (has_crashed and not self._injector.has_fired):
-            # A worker that crashes with no fault behind it is broken, and what a restart then does proves nothing.
-            yield from self._finish(RunEnd("exit"))
-        else:
-            yield from self._restart()
-
-    def _restart(self) -> Iterator[Command]:
-        if len(self.by_name) - self.step <= self._rules.restarts:
+        elif sequel == "restart" and self._restarts_left > 0:
             yield commands.NeedWorker()
         else:
-            yield from self._finish(RunEnd("no_restarts_left"))
+            yield commands.EndRun(RunEnd("exit" if sequel == "finish" else "no_restarts_left"))
 
-    def _finish(self, end: RunEnd) -> Iterator[Command]:
-        if not self._paused:
-            yield commands.EndRun(end)
-            return
-        worker = self._paused.pop()
+    def _record_exit(self, worker: Worker, ended: inputs.WorkerEnded) -> Sequel:
+        exit_ = ended.exit
+        exit_.is_after_sigterm = worker.has_had_sigterm and not ended.has_finished_job
+        is_done = exit_.code == 0 and not exit_.is_after_sigterm
+        exit_.has_next_step = is_done and self.step < self._rules.steps - 1
+        self._journal.record(exit_, worker.name)
+        if self._injector.fault_at(exit_):
+            self._injector.fire(exit_)
+            return "restart"
+        if exit_.has_next_step:
+            return "next_step"
+        has_reported = worker.has_claimed and (None in self._claimed_jobs or self._claimed_jobs >= self._rules.jobs)
+        has_crashed = exit_.error is not None or exit_.code < 0
+        # A worker that crashes with no fault behind it is broken, and what a restart then does proves nothing.
+        return "finish" if is_done or has_reported or (has_crashed and not self._injector.has_fired) else "restart"
+
+    def _has_died_by_itself(self) -> bool:
+        """Whether the last worker failed, though the faults had passed before it started."""
+        *life, last = self._journal.events
+        if not self._injector.has_fired or not isinstance(last, WorkerExit) or last.code in (0, _TRY_AGAIN):
+            return False
+        since_start = takewhile(lambda event: not isinstance(event, WorkerStart) or event.is_subgraph, reversed(life))
+        return not any(isinstance(event, FaultFired | WorkerWake) for event in since_start)
+
+    def _wake(self, worker: Worker) -> Iterator[Command]:
         worker.state, self.current = "running", worker.name
         self._journal.record(WorkerWake(), worker.name)
-        yield commands.WakeWorker(worker.name)
+        if worker.is_stalled:
+            worker.is_stalled = False
+            yield commands.WakeWorker(worker.name)

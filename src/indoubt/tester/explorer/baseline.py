@@ -12,7 +12,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from indoubt.checker import grade
-from indoubt.history.events import Blocked, Commit, LedgerEntry, Outbound, RunEnd, WorkerExit, describe_identity
+from indoubt.history.events import (
+    Blocked,
+    Commit,
+    FileLock,
+    FileWrite,
+    LedgerEntry,
+    ModelRequest,
+    Outbound,
+    RunEnd,
+    WorkerExit,
+    describe_identity,
+)
 from indoubt.history.ledger import Entry
 from indoubt.history.record import Expected, History, Terms
 from indoubt.history.schedule import Schedule, as_text
@@ -20,6 +31,7 @@ from indoubt.tester.boundaries.learning import Calibration
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.saved_state import describe_outside_reads, find_saved_state, is_no_op
+from indoubt.tester.faults import Traits
 from indoubt.tester.runner.plan import Plan, RunOutcome
 
 # Enough to change every part of a timestamp from the day down.
@@ -38,6 +50,7 @@ class Baseline:
     history: History
     notes: list[str] = field(default_factory=list)
     can_explore: bool = True
+    traits: Traits = field(default_factory=Traits)
 
 
 def learn_baseline(pool: Pool) -> Baseline:
@@ -63,7 +76,7 @@ def learn_baseline(pool: Pool) -> Baseline:
         return Baseline(plan, first, clean_history(contract, plan, first, doubts), notes, can_explore=False)
 
     # A fork's quirk or the shifted date can each make a difference, so only a plain run can show a leak.
-    plan = replace(plan, schedule=Schedule("second"), forks=pool.can_fork)
+    plan = replace(plan, schedule=Schedule("second"), forks=pool.can_fork, finds_concurrency=True)
     is_shifted = plan.jumps and pool.setup.has_clock
     second = _run_later(pool, replace(plan, shift_seconds=CLOCK_SHIFT_SECONDS if is_shifted else 0.0))
     if _work(contract, second) != _work(contract, first) and (plan.forks or is_shifted):
@@ -72,7 +85,7 @@ def learn_baseline(pool: Pool) -> Baseline:
         return _leaking(contract, plan, first, second, notes)
 
     calibration = replace(plan.calibration, volatile_fields=_volatile_fields(first, second))
-    plan = replace(plan, schedule=Schedule(), calibration=calibration)
+    plan = replace(plan, schedule=Schedule(), calibration=calibration, finds_concurrency=False)
     clean = pool.run(plan)
     if plan.forks and (reason := _fault_of_forking(pool, first, second, clean)):
         notes.append(f"Each worker starts a new interpreter, because {reason}.")
@@ -85,8 +98,22 @@ def learn_baseline(pool: Pool) -> Baseline:
         plan = replace(plan, restart_seconds=CLOCK_SHIFT_SECONDS)
     seen = clean.observations
     calibration = replace(calibration, good_results=dict(seen.tool_results), good_words=seen.tool_words)
-    plan = replace(plan, calibration=calibration)
-    return Baseline(plan, clean, clean_history(contract, plan, clean), notes)
+    calls = sum(isinstance(event, Outbound | ModelRequest) for event in clean.events)
+    plan = replace(plan, calibration=calibration, usual_calls=calls)
+    return Baseline(plan, clean, clean_history(contract, plan, clean), notes, traits=_traits(pool, second, clean))
+
+
+def _traits(pool: Pool, second: RunOutcome, clean: RunOutcome) -> Traits:
+    options = pool.setup.options
+    paths = [{event.path for event in run.events if isinstance(event, FileWrite | FileLock)} for run in (second, clean)]
+    return Traits(
+        has_clock=pool.setup.has_clock,
+        handles_sigterm=second.observations.handles_sigterm,
+        concurrent_routes=frozenset(second.observations.concurrent_routes),
+        usual_paths=frozenset(paths[0] & paths[1]),
+        tries_every_order=options.prune == "none",
+        only_kinds=tuple(options.faults),
+    )
 
 
 def clean_history(contract: Contract, plan: Plan, clean: RunOutcome, doubts: Sequence[str] = ()) -> History:

@@ -15,7 +15,7 @@ from indoubt.checker import grade
 from indoubt.common.inputs import InputError, suggest
 from indoubt.history.events import AnyEvent
 from indoubt.history.record import History, Terms
-from indoubt.history.report import WORST_FIRST, Grade, Remark, Report
+from indoubt.history.report import WORST_FIRST, Grade, Report
 from indoubt.history.schedule import Schedule
 from indoubt.history.timeline import compare_timelines
 from indoubt.tester.contract.model import Contract
@@ -24,6 +24,7 @@ from indoubt.tester.executors.local import LocalRuns, Runs
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.executors.resumable import ResumableRuns
 from indoubt.tester.explorer.baseline import Baseline, learn_baseline
+from indoubt.tester.explorer.coverage import describe_file_limit
 from indoubt.tester.explorer.exploration import Exploration, Progress
 from indoubt.tester.explorer.notes import describe_check
 from indoubt.tester.explorer.provenance import describe_agent
@@ -98,6 +99,8 @@ class _Check:
             self._tally.add(history, grade(history))
             if baseline.can_explore:
                 exploration.perform(self._open_runs())
+                if doubt := describe_file_limit(baseline):
+                    self._tally.add_doubt(doubt)
         report = self._tally.report()
         if baseline.can_explore and not options.is_replay:
             report.findings = [shrink(finding, self._run_all, exploration.tried) for finding in report.findings]
@@ -117,10 +120,10 @@ class _Check:
         return report
 
     def report_so_far(self) -> Report:
+        self._tally.add_doubt(
+            "the check was interrupted, so its other runs were never made. Run it again to go on from here"
+        )
         report = self._tally.report()
-        reason = "the check was interrupted, so its other runs were never made. Run it again to go on from here"
-        report.remarks.insert(0, Remark(kind="inconclusive", message=reason, schedule=Schedule(), runs=0))
-        report.verdict = "unrecoverable" if report.findings else "inconclusive"
         describe_check(report, self._pool, self._baseline)
         return report
 

@@ -15,6 +15,9 @@ from indoubt.tester.explorer.frontier import Frontier, Level
 from indoubt.tester.explorer.tally import Tally
 
 RANDOM_LEVELS = 3
+# Without --max-runs.
+MAX_SINGLE_FAULT_RUNS = 20_000
+DEEPER_RUNS = 2_000
 
 Progress = Callable[[int, int, int], None]  # the depth, its finished runs, and all its runs
 MakeHistory = Callable[[Schedule, list[AnyEvent], str], History]
@@ -29,7 +32,7 @@ class Exploration:
         self._options, self._baseline, self._tally = setup.options, baseline, tally
         self._history, self._progress = history, progress
         self._can_save = pool.can_save and setup.has_clock and baseline.plan.jumps
-        self._frontier = Frontier(setup.contract, setup.options, baseline.history, has_clock=setup.has_clock)
+        self._frontier = Frontier(setup.contract, setup.options, baseline.history, baseline.traits)
         self._regressions: dict[Fingerprint, tuple[Schedule, Result]] = {}
 
     def perform(self, runs: Runs) -> None:
@@ -37,10 +40,17 @@ class Exploration:
         self._run_regressions(runs)
         self.tried.add(())
         self._frontier.extend(0, self._baseline.history, [])
+        most_runs = options.max_runs or MAX_SINGLE_FAULT_RUNS
         while self.depth < options.depth and not self.left_out:
-            level = self._frontier.take(options.max_runs - sum(self._tally.verdicts.values()))
+            runs_so_far = sum(self._tally.verdicts.values())
+            if self.depth == 1 and options.max_runs is None:
+                most_runs = runs_so_far + DEEPER_RUNS
+            level = self._frontier.take(most_runs - runs_so_far)
             self.left_out = level.left_out
             self.skipped += level.skipped
+            if level.left_out and not self.depth:
+                needed = runs_so_far + len(level.schedules) + level.left_out
+                self._tally.add_doubt(f"not every single fault was tried. For that, pass:\n  --max-runs {needed}")
             if not level.schedules:
                 break
             self.depth += 1
@@ -84,7 +94,7 @@ class Exploration:
         for finished, (position, result) in enumerate(self._results(runs, schedules, self._can_save and goes_on), 1):
             graded = grade(history := self._history(schedules[position], result.events, result.run_id))
             self._tally.add(history, graded, level.ranks[position])
-            was_cut_short = getattr(history.events[-1], "reason", None) in ("limit", "deadline")
+            was_cut_short = getattr(history.events[-1], "reason", None) in ("limit", "deadline", "retry_storm")
             if goes_on and not graded.unfired and not was_cut_short:
                 self._frontier.extend(level.ranks[position], history, result.states)
             self._progress(depth, finished, len(schedules))

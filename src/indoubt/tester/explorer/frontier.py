@@ -17,10 +17,10 @@ from indoubt.tester.boundaries.registry import CALL_TYPES
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.explorer.points import FaultPoint, find_points
 from indoubt.tester.explorer.pruning import Rejoining, state_keys
-from indoubt.tester.faults import FaultVariant, leaves_doubt
+from indoubt.tester.faults import CATALOG, FaultVariant, Traits, leaves_doubt
 from indoubt.tester.options import Options
 
-_REJOINED = 5  # less likely than any two faults that meet
+_REJOINED = 7  # less likely than any two faults that meet
 _POINTS_PER_SHARD = 4
 
 
@@ -49,8 +49,8 @@ class Level(NamedTuple):
 
 
 class Frontier:
-    def __init__(self, contract: Contract, options: Options, clean: History, *, has_clock: bool) -> None:
-        self._contract, self._has_clock = contract, has_clock
+    def __init__(self, contract: Contract, options: Options, clean: History, traits: Traits) -> None:
+        self._contract, self._traits = contract, traits
         self._prune, self._shard = "none" if options.cold else options.prune, options.shard
         self._rejoining = Rejoining(clean)
         self._parents: dict[int, _Parent] = {}
@@ -58,7 +58,7 @@ class Frontier:
         self._variants: dict[str, list[FaultVariant]] = {}  # most points have the same
 
     def extend(self, rank: int, history: History, states: list[tuple[int, str]]) -> None:
-        points = sorted(find_points(history, self._contract, self._has_clock), key=lambda p: -len(p.variants))
+        points = sorted(find_points(history, self._contract, self._traits), key=lambda p: -len(p.variants))
         points = [p._replace(variants=self._variants.setdefault(repr(p.variants), p.variants)) for p in points]
         keys = [] if self._prune == "none" else state_keys(history, states)
         self._parents[rank] = _Parent(history.schedule, points, keys, self._rejoining.first_call(history))
@@ -124,8 +124,8 @@ class Frontier:
 def _unlikeliness(point: FaultPoint, kind: FaultKind, phase: Phase | None) -> int:
     """A write that lands unheard of is the likeliest, and a read or a model call the least likely."""
     if point.address.effect is not None:
-        return int(not leaves_doubt(kind, phase))
-    return 2 if point.is_call and not point.is_lookup else 1
+        return int(not leaves_doubt(kind, phase)) + CATALOG[kind].rarity
+    return (2 if point.is_call and not point.is_lookup else 1) + CATALOG[kind].rarity
 
 
 def _point_of(fault: Fault) -> FaultPoint:

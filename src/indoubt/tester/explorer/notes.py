@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from indoubt.history.events import Outbound, WorkerExit
+from indoubt.history.events import WorkerExit
 from indoubt.history.report import Report
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
 from indoubt.tester.explorer.code_fix import locate_in_code
+from indoubt.tester.explorer.coverage import find_gaps, list_covered
 from indoubt.tester.explorer.tally import next_step
 from indoubt.tester.sandbox.attempts import Listening, UnansweredPort
 
@@ -22,6 +23,8 @@ def describe_check(report: Report, pool: Pool, baseline: Baseline) -> None:
     report.notes = [*baseline.notes, *_notes_on_files(pool), *_notes_on_clean_run(pool, baseline)]
     for finding in report.findings:
         locate_in_code(finding, pool.setup.contract)
+    if baseline.can_explore and pool.setup.options.schedule is None:
+        report.covered, report.gaps = list_covered(report), list(find_gaps(pool, baseline))
     report.next_step = next_step(report)
     if not baseline.can_explore and not baseline.history.doubts:
         report.agent_output = baseline.outcome.output
@@ -54,9 +57,6 @@ def _notes_on_clean_run(pool: Pool, baseline: Baseline) -> Iterator[str]:
     leftovers = max((event.leftover_processes for event in events if isinstance(event, WorkerExit)), default=0)
     if leftovers and len(pool.setup.programs) == 1 and contract.agent.trigger is None:
         yield f"Processes that outlived the agent were killed: {leftovers} in the clean run."
-    made = {name for event in events if isinstance(event, Outbound) for name in event.effects}
     if not baseline.can_explore:
         for lines in sorted(seen.guessed_reads)[:5]:
             yield f"A read was answered with {{}}. If the agent needs more, add:\n  {lines}"
-    elif unmade := [name for name in contract.effects if name not in made]:
-        yield f"The clean run did not make {', '.join(unmade)}, so the job does not require it."

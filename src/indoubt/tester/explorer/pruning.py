@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from indoubt.checker import residue
-from indoubt.history.events import AnyEvent, FaultFired, ModelRequest, Outbound, WorkerStart
+from indoubt.history.events import AnyEvent, FaultFired, FileLock, FileWrite, ModelRequest, Outbound, WorkerStart
 from indoubt.history.record import History
 
 Signature = tuple[object, ...]
@@ -21,7 +21,7 @@ def state_keys(history: History, states: list[tuple[int, str]]) -> list[tuple[in
     for length, state in states:
         if length >= last_fault:
             # What did follow must be equal too. That guards against state in a place that is not watched.
-            sequel = sorted(Counter(repr(_signature(event)) for event in events[length:]).items())
+            sequel = sorted(Counter(repr(_signature(event)) for event in _beyond_files(events[length:])).items())
             past = residue(replace(history, events=events[:length]))
             keys.append((length, hashlib.sha256(repr((state, past, sequel)).encode()).digest()))
     return keys
@@ -53,6 +53,11 @@ class Rejoining:
 
 def _is_new_worker(event: AnyEvent) -> bool:
     return isinstance(event, WorkerStart) and not event.is_subgraph
+
+
+def _beyond_files(events: list[AnyEvent]) -> list[AnyEvent]:
+    """A first run of a library may make files that later ones find."""
+    return [event for event in events if not isinstance(event, FileWrite | FileLock)]
 
 
 def _calls(events: list[AnyEvent]) -> list[AnyEvent]:

@@ -18,9 +18,9 @@ from indoubt.tester.contract.model import Contract
 from indoubt.tester.inputs.contract_file import contract_for_command, load_contract
 from indoubt.tester.options import Options
 
-RECEIPT_VERSION = 1
+RECEIPT_VERSION = 2
 
-_KEPT_OPTIONS = ("depth", "max_runs", "random_runs", "seed", "prune", "shard", "cold", "unguarded")
+_KEPT_OPTIONS = ("depth", "max_runs", "faults", "random_runs", "seed", "prune", "shard", "cold", "unguarded")
 
 
 class Trace(Struct):

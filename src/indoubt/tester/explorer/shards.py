@@ -14,7 +14,7 @@ from indoubt.history.report import Report
 from indoubt.history.schedule import Origin
 from indoubt.tester.explorer.tally import Tally, next_step
 
-SHARD_VERSION = 1
+SHARD_VERSION = 2
 MAX_SHARDS = 1000
 
 _NAME = re.compile(r"shard-\d+-of-\d+\.json")
@@ -93,6 +93,8 @@ def merge_reports(parts: list[Report]) -> Report:
     report, first = tally.report(), parts[0]
     report.history, report.guard, report.workers = first.history, first.guard, first.workers
     report.notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+    report.covered = list(dict.fromkeys(family for part in parts for family in part.covered))
+    report.gaps = list(dict.fromkeys(gap for part in parts for gap in part.gaps))
     report.depth, report.left_out = max(part.depth for part in parts), sum(part.left_out for part in parts)
     report.skipped = dict(sum((Counter(part.skipped) for part in parts), Counter()))
     report.seconds = max(part.seconds for part in parts)

@@ -8,6 +8,7 @@ import msgspec
 
 from indoubt.history.record import History
 from indoubt.history.report import WORST_FIRST, Finding, Grade, GradedRun, Remark, Report, Verdict, Violation
+from indoubt.history.schedule import Schedule
 
 MAX_KEPT_RUNS = 10_000
 MAX_KEPT_BYTES = 8 * 2**20
@@ -63,6 +64,13 @@ class Tally:
         if self._has_room() or len(self._examples) > known:
             self._keep_run(rank, GradedRun.of(history, grade.verdict, grade.violations, grade.reasons))
 
+    def add_doubt(self, message: str) -> None:
+        """One that is about the check, and no run of it."""
+        self._keep(
+            ("inconclusive", message, None),
+            _Example((0, 0), Remark(kind="inconclusive", message=message, schedule=Schedule(), runs=0)),
+        )
+
     def absorb(self, part: Report) -> None:
         """Add a shard's report. Every shard has the clean run, which counts once."""
         repeats_clean = any(not run.schedule.faults for _, run in self._runs[:1])
@@ -75,7 +83,7 @@ class Tally:
         entries: list[Finding | Remark] = [*part.findings, *part.remarks]
         for entry in entries:
             kind = kind_of(entry) if isinstance(entry, Finding) else (entry.kind, entry.message, None)
-            entry.runs -= repeats_clean and not entry.schedule.faults and kind in self._examples
+            entry.runs -= repeats_clean and entry.runs > 0 and not entry.schedule.faults and kind in self._examples
             self._keep(kind, _Example((len(entry.schedule.faults), known), entry))
         examples = [entry.schedule for entry in entries]
         for run in part.graded_runs:
@@ -87,8 +95,11 @@ class Tally:
     def report(self) -> Report:
         examples = sorted(self._examples.values(), key=lambda example: example.rank)
         entries = [example.entry for example in examples]
+        verdicts = {verdict for verdict, runs in self.verdicts.items() if runs}
+        if any(isinstance(entry, Remark) and entry.kind == "inconclusive" for entry in entries):
+            verdicts.add("inconclusive")
         return Report(
-            verdict=next((verdict for verdict in WORST_FIRST if self.verdicts[verdict]), "inconclusive"),
+            verdict=min(verdicts, key=WORST_FIRST.index, default="inconclusive"),
             runs=sum(self.verdicts.values()),
             verdicts=self.verdicts,
             findings=[entry for entry in entries if isinstance(entry, Finding)],

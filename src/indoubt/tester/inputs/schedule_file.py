@@ -23,7 +23,7 @@ def read_schedule(path: Path) -> tuple[Schedule, Origin]:
 def _read_fault(table: object, place: str) -> Fault:
     fault = convert_table(Fault, table, place)
     types = [each for each in CALL_TYPES if each.event == fault.event]
-    for name in ("effect", "route", "tool", "identity", "branch"):
+    for name in ("effect", "route", "tool", "identity", "branch", "path"):
         if getattr(fault, name) is not None and name not in _filters(fault, types):
             raise InputError(f"{place}.{name}: {fault.event} cannot be chosen by {name}")
     points: list[CallType | None] = [*types, None]
@@ -40,11 +40,15 @@ def _read_fault(table: object, place: str) -> Fault:
 def _filters(fault: Fault, types: list[CallType]) -> tuple[str, ...]:
     if any(each.is_request and each.can_commit for each in types):
         return "effect", "identity", "tool" if fault.event == "tool.call" else "route"
+    if any(each.is_local for each in types):
+        return ("path",)
     return ("branch",) if fault.event == "branch.join" else ()
 
 
 def _find_problem_with_phase(fault: Fault, requests: list[CallType]) -> str | None:
     entry = CATALOG[fault.kind]
+    if fault.event.startswith("file.") and fault.phase == "after":
+        return "a fault comes before a file operation. For the moment after it, strike the next one"
     if not requests:
         return None
     if not any(each.can_commit for each in requests):
@@ -54,7 +58,7 @@ def _find_problem_with_phase(fault: Fault, requests: list[CallType]) -> str | No
     if (entry.applied, fault.phase) in (("never", "after"), ("always", "before")):
         return f"a write is {entry.applied} applied under {fault.kind}, so leave the phase out"
     # A tool's faults and a pause come before the call unless the schedule says otherwise.
-    if entry.applied == "by_phase" and fault.phase is None and fault.event != "tool.call" and entry.worker != "pauses":
+    if entry.applied == "by_phase" and fault.phase is None and fault.event != "tool.call" and entry.worker != "stalls":
         return f"missing; say whether the {fault.kind} is 'before' or 'after' the write"
     if entry.sees == "error" and not any((fault.phase or "before") in each.errors for each in requests):
         return f"{fault.event} is never answered with an error once it is applied; use a reset or a timeout"

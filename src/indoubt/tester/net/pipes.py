@@ -76,7 +76,8 @@ class Pipe:
             self.close()
 
     def _resume(self) -> None:
-        self._reactor.forget(self._writer)
+        if self._writer != self._reader:
+            self._reactor.forget(self._writer)
         self._reactor.watch(self._reader, self._receive)
         self._flush()
 

@@ -16,14 +16,17 @@ class Reactor:
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._callbacks: dict[int, tuple[Callable[[], None], str | None]] = {}
+        # The worker whose connection is being served. What is watched meanwhile is taken to be that worker's too.
+        self.owner: str | None = None
         self._changed: set[int] = set()  # since the kernel last said what is ready
         self.pipes: set[Closable] = set()  # closed with the reactor, if they are still open then
 
     def watch(self, descriptor: int, callback: Callable[[], None], *, writable: bool = False) -> None:
+        _, owner = self._callbacks.get(descriptor, (None, self.owner))
         self.forget(descriptor)
         self._epoll.register(descriptor, select.EPOLLOUT if writable else select.EPOLLIN)
-        self._callbacks[descriptor] = callback
+        self._callbacks[descriptor] = callback, owner
 
     def forget(self, descriptor: int) -> None:
         if self._callbacks.pop(descriptor, None):
@@ -37,7 +40,9 @@ class Reactor:
         for descriptor, _ in ready:
             # An earlier callback may have closed this descriptor, or even reused its number.
             if descriptor not in self._changed:
-                self._callbacks[descriptor]()
+                callback, self.owner = self._callbacks[descriptor]
+                callback()
+        self.owner = None
         return bool(ready)
 
     def close(self) -> None:

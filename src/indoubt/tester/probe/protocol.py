@@ -188,6 +188,7 @@ class Return(NamedTuple):
 @message
 class Raise(NamedTuple):
     exception: str  # its dotted path
+    prefers_librarys: bool = False  # the same failure as the function's own library raises it, if that is known
 
 
 @message

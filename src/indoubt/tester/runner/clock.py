@@ -8,8 +8,6 @@ from contextlib import suppress
 
 from indoubt.tester.probe.protocol import Waiting
 
-_OWN_TIMER = Waiting(pid=0, descriptor=0, pipe=0, deadline=0.0)
-
 
 class RunClock:
     """Real time plus an offset, which the workers read from shared memory."""
@@ -18,6 +16,7 @@ class RunClock:
         self._shared_offset = shared_offset
         self._offset = self.skipped = 0.0
         self._sleepers: dict[int, Waiting] = {}  # by their pipes, with deadlines on this clock
+        self._timers: dict[str, float] = {}
         self.advance(shift_seconds)
         self._start = time.monotonic() + shift_seconds
 
@@ -45,9 +44,12 @@ class RunClock:
     def add_sleeper(self, waiting: Waiting) -> None:
         self._sleepers[waiting.pipe] = waiting._replace(deadline=waiting.deadline - self._start + 1e-6)
 
-    def set_timer(self, seconds: float) -> None:
+    def set_timer(self, name: str, seconds: float) -> None:
         """Make this moment one that the clock may jump to, as if a thread slept until then."""
-        self._sleepers[_OWN_TIMER.pipe] = _OWN_TIMER._replace(deadline=self.now() + seconds)
+        self._timers[name] = self.now() + seconds + 1e-6
+
+    def remove_timer(self, name: str) -> None:
+        self._timers.pop(name, None)
 
     def remove_sleeper(self, pipe: int) -> None:
         self._sleepers.pop(pipe, None)
@@ -56,13 +58,15 @@ class RunClock:
         self._sleepers = {pipe: each for pipe, each in self._sleepers.items() if os.path.exists(f"/proc/{each.pid}")}
 
     def first_waking(self) -> float | None:
-        return min((each.deadline for each in self._sleepers.values()), default=None)
+        return min([*self._timers.values(), *(each.deadline for each in self._sleepers.values())], default=None)
 
     def last_waking(self) -> float | None:
         return max((each.deadline for each in self._sleepers.values()), default=None)
 
     def wake_due(self) -> bool:
         now = self.now()
+        if self._timers:
+            self._timers = {name: deadline for name, deadline in self._timers.items() if deadline > now}
         due = [each for each in self._sleepers.values() if each.deadline <= now]
         for sleeper in due:
             del self._sleepers[sleeper.pipe]

@@ -1,21 +1,27 @@
-"""What the runner does while nothing happens: jump the clock, prove the wait endless, or wait for real."""
+"""What the runner does while nothing happens: jump the clock, end a turn, prove the wait endless, or wait for real."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runner.clock import RunClock
-from indoubt.tester.sandbox.idleness import Snapshot, is_asleep, take_snapshot
+from indoubt.tester.sandbox.idleness import Snapshot, count_runs, is_asleep, take_snapshot
 
 REAL_WAIT_SECONDS = 10.0
 ENDLESS_CALL_SECONDS = 3600.0
+MAX_RESTLESS_SECONDS = 2.0  # a worker with a thread that never sleeps is taken to be at rest after this long
+MAX_REAL_TURN_SECONDS = 60.0
 
 _FIRST_LOOK_SECONDS = 0.001
 _LAST_LOOK_SECONDS = 0.05
 # Idleness must last this long to count as endless. With no withheld reply to explain it, be more careful.
 _ENDLESS_PROOF_SECONDS = {True: 0.004, False: 1.0}
+_TURN = "turn"
+
+_Seen = TypeVar("_Seen")
 
 
 class IdleHandler:
@@ -30,6 +36,8 @@ class IdleHandler:
         *,
         jumps: bool,
         proves: bool,
+        held_threads: Collection[int],
+        is_database_locked: Callable[[], bool],
         dispatch: Callable[[inputs.Input], None],
         on_sleep: Callable[[bool], None],
     ) -> None:
@@ -44,13 +52,28 @@ class IdleHandler:
         self._look_seconds = _FIRST_LOOK_SECONDS
         self._idle_since: tuple[Snapshot, float] | None = None
         self._jumped_at = 0.0
+        self._held_threads, self._is_database_locked = held_threads, is_database_locked
+        self._turn = 0
+        self._waiting_since: tuple[float, float] | None = None  # in this turn, on the run's clock and in real time
+
+    def wait_for_rest(self) -> None:
+        """Until every thread is asleep, with or without a timer. The clock does not jump meanwhile."""
+        deadline, seconds = time.monotonic() + MAX_RESTLESS_SECONDS, _FIRST_LOOK_SECONDS
+        while self._engine.awaits_rest and time.monotonic() < deadline:
+            if not self._reactor.poll(seconds) and self._is_at_rest():
+                return
+            self._clock.wake_due()
 
     def wait(self, deadline: float | None) -> bool:
         """Serve one round of events, or let time pass. True if the worker would wait for ever."""
+        workers = self._engine.workers
+        if workers.turn != self._turn:
+            self._turn, self._waiting_since = workers.turn, None
+            self._clock.remove_timer(_TURN)
         waking = self._clock.first_waking()
         due = min((time for time in (waking, self._engine.next_settling(), deadline) if time is not None), default=None)
         may_skip = (waking is not None and self._jumps) or (bool(self._engine.withheld) and self._proves)
-        seconds = self._look_seconds if may_skip else _LAST_LOOK_SECONDS
+        seconds = self._look_seconds if may_skip or workers.is_other_ready else _LAST_LOOK_SECONDS
         was_busy = self._reactor.poll(seconds if due is None else min(seconds, max(0, due - self._clock.now())))
         if self._engine.has_timers:
             self._dispatch(inputs.TimePassed())
@@ -60,7 +83,9 @@ class IdleHandler:
             return False
         self._look_seconds = min(seconds * 1.5, _LAST_LOOK_SECONDS)
         if seconds == _LAST_LOOK_SECONDS:
-            self._on_sleep(is_asleep(self._init_pid))
+            self._on_sleep(is_asleep(self._init_pid, self._held_threads))
+        if workers.is_other_ready and not self._keeps_turn():
+            return False
         self._cut_off_real_waits()
         if not self._proves or (waking is not None and not self._jumps) or not (snapshot := self._find_idleness()):
             self._idle_since = None
@@ -76,9 +101,35 @@ class IdleHandler:
         self._look_seconds = _FIRST_LOOK_SECONDS
         return False
 
+    def _keeps_turn(self) -> bool:
+        """Whether the current copy is waiting, and the clock may go on before the other has its turn."""
+        if not self._is_at_rest():
+            return False
+        # SQLite waits for a lock in real time, and not for long.
+        patience = 0.0 if self._is_database_locked() else self._engine.workers.patience
+        if self._waiting_since is None and patience:
+            self._waiting_since = self._clock.now(), time.monotonic()
+            self._clock.set_timer(_TURN, patience)
+            return False
+        if patience and self._waiting_since is not None:
+            on_clock, in_real_time = self._waiting_since
+            if self._clock.now() < on_clock + patience and time.monotonic() < in_real_time + MAX_REAL_TURN_SECONDS:
+                return True
+        self._dispatch(inputs.WorkerWaits())
+        self._look_seconds = _FIRST_LOOK_SECONDS
+        return False
+
+    def _is_at_rest(self) -> bool:
+        return self._look_twice(count_runs) is not None
+
     def _find_idleness(self) -> Snapshot | None:
-        first = take_snapshot(self._init_pid)
-        return first if first and not self._reactor.poll(0) and take_snapshot(self._init_pid) == first else None
+        return self._look_twice(take_snapshot)
+
+    def _look_twice(self, look: Callable[[int, Collection[int]], _Seen | None]) -> _Seen | None:
+        first = look(self._init_pid, self._held_threads)
+        if first is None or self._reactor.poll(0):
+            return None
+        return first if look(self._init_pid, self._held_threads) == first else None
 
     def _has_lasted(self, snapshot: Snapshot) -> bool:
         if self._idle_since is None or self._idle_since[0] != snapshot:

@@ -1,9 +1,10 @@
-"""The points at which a run is given up as one that cannot be judged."""
+"""The points at which a run is stopped before its workers have ended."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 
-from indoubt.history.events import AnyEvent
+from indoubt.history.events import AnyEvent, Commit, FaultFired, ModelRequest, Outbound, RunEnd, WorkerStart
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.runner.output import MAX_OUTPUT_BYTES
@@ -14,19 +15,51 @@ MAX_EVENTS = 100_000
 MAX_SILENCE_SECONDS = {False: 30.0, True: 120.0}
 MAX_RUN_SECONDS = 600.0
 MAX_IDLE_SERVER_SECONDS = 900.0  # on the run's clock, since a server that has lost its job polls for ever
+# After a fault, and beyond twice the calls of a clean run: this many calls that commit nothing new, this quickly.
+STORM_CALLS, STORM_SECONDS = 200, 10.0
+MAX_FRUITLESS_CALLS = 5_000  # however slowly
 _IDLE_SERVER = (
     "the agent went on running for 15 minutes, and neither acted nor reported on its job. "
     'To make that a finding, add under [agent]:\n  deadline = "15m"'
 )
+_ADD_DEADLINE = 'To say how long it may take, add under [agent]:\n  deadline = "5m"'
 
 
 class Limits:
     """Those of one run."""
 
-    def __init__(self, clock: RunClock, *, has_deadline: bool) -> None:
+    def __init__(self, clock: RunClock, *, has_deadline: bool, usual_calls: int) -> None:
+        self._usual_calls = usual_calls
+        self._read_events = self._fruitless_calls = 0
+        self._call_times: deque[float] = deque(maxlen=STORM_CALLS)
+        self._committed: set[object] = set()
         self._clock, self._has_deadline = clock, has_deadline
         self._started = self._last_event = time.monotonic()
         self._events = 0
+
+    def find_storm(self, events: Sequence[AnyEvent], has_met_fault: bool) -> RunEnd | None:
+        for event in events[self._read_events :]:
+            if isinstance(event, Outbound | ModelRequest):
+                self._fruitless_calls += 1
+                self._call_times.append(event.time)
+            elif isinstance(event, FaultFired | WorkerStart) or self._is_new_commit(event, events):
+                self._fruitless_calls = 0
+        self._read_events = len(events)
+        extra_calls = self._fruitless_calls - 2 * self._usual_calls
+        if not has_met_fault or extra_calls < STORM_CALLS:
+            return None
+        if self._call_times[-1] - self._call_times[0] < STORM_SECONDS:
+            return RunEnd("retry_storm")
+        if extra_calls < MAX_FRUITLESS_CALLS or self._has_deadline:
+            return None
+        return RunEnd("limit", f"the agent was still trying after {MAX_FRUITLESS_CALLS:,} calls. {_ADD_DEADLINE}")
+
+    def _is_new_commit(self, event: AnyEvent, events: Sequence[AnyEvent]) -> bool:
+        if not isinstance(event, Commit) or not isinstance(write := events[event.request - 1], Outbound):
+            return False
+        known = len(self._committed)
+        self._committed.add((write.route, frozenset(write.identity.items())))
+        return len(self._committed) > known
 
     def find_breach(self, worker: WorkerProcess, engine: Engine, events: Sequence[AnyEvent]) -> str | None:
         if worker.trigger is not None:
@@ -51,4 +84,4 @@ class Limits:
             problem = f"was still running after {MAX_RUN_SECONDS:g} s"
         else:
             return None
-        return f'the agent {problem}. To say how long it may take, add under [agent]:\n  deadline = "5m"'
+        return f"the agent {problem}. {_ADD_DEADLINE}"

@@ -9,8 +9,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Protocol
 
-from indoubt.history.events import RunEnd
+from indoubt.history.events import RunEnd, ToolCall, WorkerTrigger
 from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, RunContext
+from indoubt.tester.boundaries.files.boundary import FilesBoundary
 from indoubt.tester.boundaries.learning import Observations
 from indoubt.tester.boundaries.workflow.boundary import WorkflowBoundary
 from indoubt.tester.contract.model import seconds
@@ -19,9 +20,11 @@ from indoubt.tester.engine.calls import Call
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.engine.journal import Journal
 from indoubt.tester.engine.workers import RestartRules
+from indoubt.tester.faults import CATALOG
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.net.tls import Authority
 from indoubt.tester.runner.clock import RunClock
+from indoubt.tester.runner.copies import has_connected, has_thread
 from indoubt.tester.runner.guard_reports import GuardReports
 from indoubt.tester.runner.idle_handler import IdleHandler
 from indoubt.tester.runner.launcher import Launcher
@@ -37,6 +40,7 @@ from indoubt.tester.runner.worker import WorkerProcess
 from indoubt.tester.runner.world_state import WorldState, digest_state
 from indoubt.tester.sandbox.idleness import is_asleep
 from indoubt.tester.sandbox.sandbox import Sandbox
+from indoubt.tester.sandbox.supervisor import Trap
 
 _DIAL_SECONDS = 0.003
 _WIND_DOWN_SECONDS = 5.0
@@ -70,7 +74,9 @@ class Runner:
         self._savepoints = [resume] if resume else []
         self._world: WorldState = pickle.loads(resume.world) if resume else {}
         self._journal = Journal(self._clock.now, resume.events if resume else ())
-        self._engine = Engine(plan.schedule, self._restart_rules(), self._journal)
+        self._engine = Engine(
+            plan.schedule, self._restart_rules(), self._journal, finds_concurrency=plan.finds_concurrency
+        )
         self._observations = observations = Observations()
         self._reactor = Reactor()
         self._launcher = Launcher(setup, plan, self._run_id, sandbox, self._reactor, self._clock.forget_dead_sleepers)
@@ -78,22 +84,11 @@ class Runner:
         self._guards = GuardReports(contract, sandbox, self._journal, observations, self._report_unserved)
         self._switchboard = Switchboard(self._dispatch, self._catch_up)
         self._claim_reader = ClaimReader(contract)
-        self._limits = Limits(self._clock, has_deadline=self._deadline is not None)
-        # A reply that an allowed host owes would look like idleness.
-        proves = not setup.options.cold and not contract.network.allow
-        self._idle = IdleHandler(
-            self._reactor,
-            self._clock,
-            self._engine,
-            sandbox.init_pid,
-            jumps=plan.jumps and proves,
-            proves=proves,
-            dispatch=self._dispatch,
-            on_sleep=partial(host.note_sleep, sandbox),
-        )
+        self._limits = Limits(self._clock, has_deadline=self._deadline is not None, usual_calls=plan.usual_calls)
         self._boundaries: list[Boundary] = []
         self._workers: dict[str, WorkerProcess] = {}
         self._needs_worker = True
+        self._has_lost_machine = False
         self._end: RunEnd | None = None
 
     def perform(self) -> RunOutcome:
@@ -112,6 +107,7 @@ class Runner:
             self._notes.drain()
             self._guards.drain()
             self._workflow.copy_ledger_tables()
+            self._observations.concurrent_routes = self._engine.concurrent_routes
             self._observations.has_read_stdin = self._launcher.has_read_stdin()
             if not self._plan.schedule.faults:
                 self._observations.changed_files = self._sandbox.workspace.changed_project_files()
@@ -129,6 +125,12 @@ class Runner:
     def _worker(self) -> WorkerProcess:
         return self._workers[self._engine.workers.current]
 
+    @property
+    def _other_process(self) -> WorkerProcess | None:
+        """The copy that waits for its turn, if it has a process of its own."""
+        other = self._engine.workers.other
+        return None if other is None or self._contract.agent.trigger else self._workers[other.name]
+
     def _restart_rules(self) -> RestartRules:
         contract, plan = self._contract, self._plan
         return RestartRules(
@@ -138,6 +140,7 @@ class Runner:
             jobs=frozenset(contract.jobs),
             records_resume=contract.workflow is not None or bool(contract.longest_key_lifetime),
             key_lifetime=0.0 if self._setup.options.cold else contract.longest_key_lifetime,
+            is_server=contract.agent.trigger is not None,
         )
 
     def _open(self, cleanup: ExitStack) -> None:
@@ -161,20 +164,42 @@ class Runner:
             submit=self._submit,
             report_unserved=self._report_unserved,
             report_damage=partial(self._dispatch, inputs.StateDamaged()),
+            answering_calls=sandbox.answering_calls,
         )
         for kind, needs in self._setup.needs.items():
-            if needs.endpoints or kind is WorkflowBoundary:
+            if needs.endpoints or kind in (WorkflowBoundary, FilesBoundary):
                 boundary = kind(context, self._world.setdefault(kind.TABLE, kind.new_state()))
                 self._boundaries.append(boundary)
                 if isinstance(boundary, WorkflowBoundary):
                     self._workflow = boundary
+                if isinstance(boundary, FilesBoundary):
+                    self._files = boundary
                 for endpoint in needs.endpoints:
                     accept = partial(self._accept, boundary, endpoint.name)
                     self._switchboard.listen(reactor, sandbox.listeners[endpoint.name], accept)
         reactor.watch(sandbox.notes.fileno(), self._notes.drain)
         reactor.watch(sandbox.resolver.fileno(), sandbox.answer_name)
         if sandbox.supervisor is not None:
-            reactor.watch(sandbox.supervisor.listener, sandbox.supervisor.serve)
+            reactor.watch(sandbox.supervisor.listener, partial(self._serve_trap, sandbox.supervisor.serve))
+        self._files.can_lose_machine = any(
+            CATALOG[each.kind].also == "loses_unsynced" for each in self._plan.schedule.faults
+        )
+        sandbox.on_file_call = self._take_file_call
+        cleanup.callback(setattr, sandbox, "on_file_call", None)
+        # A reply that an allowed host owes would look like idleness.
+        proves = not self._setup.options.cold and not self._contract.network.allow
+        self._idle = IdleHandler(
+            reactor,
+            self._clock,
+            self._engine,
+            sandbox.init_pid,
+            jumps=self._plan.jumps and proves,
+            proves=proves,
+            held_threads=self._files.held_threads,
+            is_database_locked=self._files.is_database_locked,
+            dispatch=self._dispatch,
+            on_sleep=partial(self._host.note_sleep, sandbox),
+        )
 
     def _close_processes(self) -> None:
         self._launcher.close()
@@ -188,7 +213,14 @@ class Runner:
                 self._save()
             self._dispatch(inputs.ReadyToStart())
             return
+        self._submit_file_calls()
         worker = self._worker
+        if self._engine.awaits_rest:
+            self._idle.wait_for_rest()
+            is_paused = self._engine.workers.by_name[worker.name].state == "paused"
+            if is_paused or (self._engine.awaits_rest and worker.process.code is None):
+                self._dispatch(inputs.AtRest())
+                return
         if worker.process.code is not None or self._engine.workers.is_current_killed or self._has_finished_job(worker):
             self._end_worker(worker)
             return
@@ -196,7 +228,7 @@ class Runner:
             worker.trigger.advance()
         end = self._wait()
         self._guards.drain()
-        if end := end or self._find_reason_to_stop(worker):
+        if worker is self._worker and (end := end or self._find_reason_to_stop(worker)):
             self._dispatch(inputs.StopRequested(worker.name, end))
 
     def _dispatch(self, given: inputs.Input) -> None:
@@ -210,16 +242,19 @@ class Runner:
                     self._switchboard.render(command)
                 case commands.NeedWorker():
                     self._needs_worker = True
-                case commands.StartWorker(name, pause, step):
-                    self._start_worker(name, pause, step)
-                case commands.KillWorker(name):
+                case commands.StartWorker():
+                    self._start_worker(command)
+                case commands.KillWorker(name, loses_unsynced):
                     self._workers[name].process.kill()
+                    self._has_lost_machine |= loses_unsynced
+                case commands.SendSigterm(name):
+                    self._workers[name].process.send_sigterm()
                 case commands.PauseWorker(name):
                     self._workers[name].process.send_signal(signal.SIGSTOP)
                 case commands.WakeWorker(name):
                     self._workers[name].process.send_signal(signal.SIGCONT)
-                case commands.SetTimer(delay):
-                    self._clock.set_timer(delay)
+                case commands.SetTimer(name, delay):
+                    self._clock.set_timer(name, delay)
                 case commands.RevokeJob(job):
                     self._workflow.revoke(job)
                 case commands.DamageState(kind):
@@ -228,18 +263,47 @@ class Runner:
                     self._end = end
 
     def _accept(self, boundary: Boundary, endpoint: str, accepted: Accepted) -> None:
+        other = self._other_process
+        worker = other if other is not None and has_connected(other.process, accepted) else self._worker
+        self._reactor.owner = worker.name
         if (pipe := boundary.accept(endpoint, accepted)) is not None:
-            self._worker.connections.add(pipe)
+            worker.connections.add(pipe)
 
     def _submit(self, boundary: Boundary, service: str, caller: Caller, open_call: Callable[[], Call]) -> None:
+        other = self._other_process
+        worker = other if other is not None and other.name == self._reactor.owner else self._worker
         self._catch_up()
-        if self._engine.workers.is_current_killed:
+        if worker is self._worker and self._engine.workers.is_current_killed:
             caller.disconnect()
             return
+        if self._plan.finds_concurrency and not self._observations.handles_sigterm:
+            self._observations.handles_sigterm = worker.process.find_sigterm_handler() is not None
         if self._engine.has_timers:
             self._dispatch(inputs.TimePassed())
         with boundary.serving(service, caller):
-            self._switchboard.submit(self._worker.name, boundary, caller, open_call())
+            self._switchboard.submit(worker.name, boundary, caller, open_call())
+
+    def _serve_trap(self, serve: Callable[[], None]) -> None:
+        serve()
+        self._submit_file_calls()
+
+    def _take_file_call(self, trap: Trap) -> None:
+        if self._launcher.processes.is_helpers(trap.pid):
+            return
+        # A function that is an effect, and runs for real, is judged as a whole: nobody could tell what half of it did.
+        is_in_effect = any(
+            isinstance(call.event, ToolCall) and call.event.via == "function" and call.event.role == "write"
+            for call in self._engine.performing
+        )
+        self._files.take(trap, is_fault_point=not is_in_effect)
+
+    def _submit_file_calls(self) -> None:
+        while self._files.arrived:
+            caller, other = self._files.arrived.popleft(), self._other_process
+            worker = other if other is not None and has_thread(other.process, caller.trap.pid) else self._worker
+            worker.stdout.drain()
+            self._workflow.copy_ledger()
+            self._switchboard.submit(worker.name, self._files, caller, self._files.open(caller))
 
     def _catch_up(self) -> None:
         """What the worker said or saved before a call goes on record before the call does."""
@@ -253,62 +317,90 @@ class Runner:
     def _report_unserved(self, actor: str, problem: str) -> None:
         self._dispatch(inputs.CannotServe(actor, problem))
 
-    def _take_claims(self, worker: str, lines: bytes) -> None:
+    def _take_claims(self, worker: str | None, lines: bytes) -> None:
         if len(self._journal.events) <= MAX_EVENTS:
             for said in self._claim_reader.read(lines):
                 self._workflow.copy_ledger()
-                self._dispatch(inputs.WorkerSaid(worker, said))
+                self._dispatch(inputs.WorkerSaid(worker or self._worker.name, said))
 
-    def _start_worker(self, name: str, pause: float, step: int) -> None:
-        self._clock.advance(pause)
-        if self._deadline is not None:
-            self._deadline += pause
-        watcher, take_claims = self._setup.options.watcher, partial(self._take_claims, name)
-        output = Stream(self._reactor, watcher, name, take_claims), Stream(self._reactor, watcher, name)
-        process = self._launcher.start_worker(len(self._engine.workers.by_name) + 1, step, *output)
-        trigger = None
-        if self._contract.agent.trigger is not None:
-            trigger = JobTrigger(self._contract.agent, process, output, self._reactor, self._launcher, take_claims)
-        self._workers[name] = WorkerProcess(name, process, *output, trigger)
-        self._dispatch(inputs.WorkerStarted(name, process.pid, pause))
+    def _start_worker(self, order: commands.StartWorker) -> None:
+        name, agent = order.worker, self._contract.agent
+        self._clock.advance(order.pause)
+        if self._deadline is not None:  # a second copy has a deadline of its own
+            self._deadline += order.pause + ((seconds(agent.deadline) or 0) if order.copy_of else 0)
+        if order.copy_of is not None and agent.trigger is not None:
+            self._workers[name] = self._workers[order.copy_of].deliver_again(name, partial(self._take_claims, name))
+        else:
+            # What a server prints is about whichever of its requests has the turn.
+            watcher, take_claims = (
+                self._setup.options.watcher,
+                partial(self._take_claims, None if agent.trigger else name),
+            )
+            output = Stream(self._reactor, watcher, name, take_claims), Stream(self._reactor, watcher, name)
+            process = self._launcher.start_worker(len(self._engine.workers.by_name) + 1, order.step, *output)
+            trigger = None
+            if agent.trigger is not None:
+                on_answer = partial(self._take_claims, name)
+                trigger = JobTrigger(agent, process, output, self._reactor, self._launcher, on_answer)
+            self._workers[name] = WorkerProcess(name, process, *output, trigger)
+        if (trigger := self._workers[name].trigger) is not None:
+            trigger.on_sent = lambda: self._dispatch(inputs.WorkerSaid(name, WorkerTrigger()))
+        self._dispatch(inputs.WorkerStarted(name, self._workers[name].process.pid, order.pause))
 
     def _has_finished_job(self, worker: WorkerProcess) -> bool:
-        has_claimed = self._engine.workers.by_name[worker.name].has_claimed
-        return (
-            worker.trigger is not None
-            and worker.trigger.is_over(has_claimed)
-            and not self._engine.workers.is_current_killed
-        )
+        workers = self._engine.workers
+        if worker.trigger is None or workers.is_current_killed:
+            return False
+        # One claim serves both copies, since a server may drop a job that it has seen without a word.
+        sharing = (each.name for each in self._workers.values() if each.process is worker.process)
+        return worker.trigger.is_over(any(workers.by_name[name].has_claimed for name in sharing))
 
     def _end_worker(self, worker: WorkerProcess) -> None:
         """See out what is still moving: a server's background task, a last request, a real tool that is running."""
-        has_finished_job, deadline = self._has_finished_job(worker), time.monotonic() + _WIND_DOWN_SECONDS
+        deadline, engine = time.monotonic() + _WIND_DOWN_SECONDS, self._engine
+        while worker.trigger is not None and time.monotonic() < deadline and not engine.awaits_rest:
+            if not self._poll(0.001) and is_asleep(self._sandbox.init_pid, self._files.held_threads):
+                break
+        if engine.awaits_rest and worker.process.code is None:  # the background task has met a fault
+            return
+        has_finished_job, has_other = self._has_finished_job(worker), engine.workers.other is not None
+        if has_finished_job and has_other:
+            self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(has_finished_job), has_finished_job))
+            return
         if has_finished_job:
-            while time.monotonic() < deadline and (self._poll(0.001) or not is_asleep(self._sandbox.init_pid)):
-                pass
             self._dispatch(inputs.StopRequested(worker.name))
         self._launcher.processes.stop(worker.process)
+        self._clock.remove_timer(worker.name)
         self._launcher.dialer.retry()
         while self._poll(0):
             pass
         self._dispatch(inputs.WorkerGone(worker.name))
         worker.cut_connections()  # a tool may be waiting on one
-        while self._engine.performing and time.monotonic() < deadline:
+        while any(call.worker == worker.name for call in engine.performing):
+            if time.monotonic() > deadline:
+                self._report_unserved("runner", "a real tool was still running when its worker ended")
             self._poll(0.002)
-        if self._engine.performing:
-            self._report_unserved("runner", "a real tool was still running when its worker ended")
-        for boundary in self._boundaries:
-            boundary.end_worker()
+        if not has_other:
+            self._clear_up()
         worker.cut_connections()
-        self._switchboard.drop_waiting_connections()
         self._catch_up()
         worker.close_output()
         self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(has_finished_job), has_finished_job))
 
+    def _clear_up(self) -> None:
+        """No worker is left."""
+        if self._has_lost_machine:
+            self._files.lose_unsynced()
+        self._has_lost_machine = False
+        for boundary in self._boundaries:
+            boundary.end_worker()
+        self._switchboard.drop_waiting_connections()
+
     def _wait(self) -> RunEnd | None:
         if self._launcher.dialer.pending:
             self._poll(_DIAL_SECONDS)
-            return None
+            if not self._engine.workers.is_other_ready:
+                return None
         is_endless = self._idle.wait(self._deadline)
         return RunEnd("endless_wait") if is_endless and not self._launcher.dialer.pending else None
 
@@ -327,8 +419,9 @@ class Runner:
         for boundary in self._boundaries:
             if problem := boundary.find_problem():
                 return RunEnd("limit", problem)
-        problem = self._limits.find_breach(worker, self._engine, self._journal.events)
-        return RunEnd("limit", problem) if problem else None
+        if problem := self._limits.find_breach(worker, self._engine, self._journal.events):
+            return RunEnd("limit", problem)
+        return self._limits.find_storm(self._journal.events, self._engine.injector.has_fired)
 
     def _save(self) -> None:
         workers = self._engine.workers.by_name.values()

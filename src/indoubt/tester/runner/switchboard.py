@@ -44,7 +44,8 @@ class Switchboard:
 
     def perform(self, call: Call) -> None:
         def done(answer: Answer | None) -> None:
-            self._catch_up()
+            if not call.type.is_local:
+                self._catch_up()
             self._dispatch(inputs.CallPerformed(call, answer))
 
         boundary, caller = self._routes[call]

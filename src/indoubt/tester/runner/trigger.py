@@ -1,5 +1,6 @@
 """Gives a long-lived agent its job once it is ready, and tells when that job is over."""
 
+import copy
 import re
 import socket
 from collections.abc import Callable
@@ -31,18 +32,28 @@ class JobTrigger:
         on_answer: Callable[[bytes], None],
     ) -> None:
         self.status: int | None = None
+        self.on_sent: Callable[[], None] = lambda: None
         assert agent.trigger is not None
         self._trigger, self._worker, self._output = agent.trigger, worker, output
         self._reactor, self._helpers = reactor, helpers
         self._on_answer = on_answer
         self._ready = agent.ready or ""
-        self._is_sent = self._is_asking = False
+        self._is_sent = self._is_asking = self._is_second = False
         self._sender: Process | None = None
+
+    def again(self, on_answer: Callable[[bytes], None]) -> "JobTrigger":
+        """The same job, delivered to the same process once more."""
+        second = copy.copy(self)
+        second.status, second._sender, second._on_answer, second._is_second = None, None, on_answer, True
+        second._is_sent = second._is_asking = False
+        return second
 
     def advance(self) -> None:
         if self._is_sent or self._is_asking:
             return
-        if self._ready.startswith("http"):
+        if self._is_second:
+            self._send()
+        elif self._ready.startswith("http"):
             self._is_asking = True
             self._request("GET", self._ready, {}, b"", self._hear_readiness)
         elif any(re.search(self._ready, stream.tail.decode(errors="replace")) for stream in self._output):
@@ -51,7 +62,8 @@ class JobTrigger:
     def is_over(self, has_claimed: bool) -> bool:
         """A queue, or a 202, says nothing of the outcome. Then only the worker's own claim ends the job."""
         if self._trigger.request is None:
-            return has_claimed and self._is_sent
+            is_queued = self._sender is not None and (not self._is_second or self._sender.code is not None)
+            return has_claimed and is_queued
         return self.status is not None and (has_claimed or self.status != _ACCEPTED)
 
     @property
@@ -68,6 +80,7 @@ class JobTrigger:
         self._is_sent, trigger = True, self._trigger
         if trigger.request is None:
             self._sender = self._helpers.start_helper(trigger.command or [], [], {})
+            self.on_sent()
             return
         method, url = trigger.request.split(" ", 1)
         body = b"" if trigger.json is None else msgspec.json.encode(trigger.json)
@@ -90,5 +103,7 @@ class JobTrigger:
             exchange: Exchange = Exchange(
                 self._reactor, connection, request, lambda _: then(exchange) if exchange.pipe.is_closed else None
             )
+            if then == self._hear_answer:
+                self.on_sent()
 
         self._helpers.dialer.connect(parts.port or 80, self._worker, on_connected)

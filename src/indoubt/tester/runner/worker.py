@@ -1,6 +1,7 @@
 """The process behind one of the engine's workers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
 from indoubt.history.events import WorkerExit
@@ -12,7 +13,7 @@ from indoubt.tester.sandbox.processes import Process
 
 @dataclass
 class WorkerProcess:
-    """With its output, and the connections that were made while it was the current one."""
+    """With its output, and the connections that it has made."""
 
     name: str
     process: Process
@@ -20,6 +21,11 @@ class WorkerProcess:
     stderr: Stream
     trigger: JobTrigger | None
     connections: WeakSet[Pipe] = field(default_factory=WeakSet)
+
+    def deliver_again(self, name: str, on_answer: Callable[[bytes], None]) -> "WorkerProcess":
+        """A server's second copy of the job, which shares all but its trigger."""
+        assert self.trigger is not None
+        return replace(self, name=name, trigger=self.trigger.again(on_answer))
 
     def describe_exit(self, has_finished_job: bool) -> WorkerExit:
         if self.trigger is not None and has_finished_job:

@@ -92,6 +92,7 @@ class FileGuard:
                 return 0
             if error := self.check(given, path, target.needs):
                 return error
+            trap.paths.append(path)
             if trap.name.startswith("rename") and target.needs == "something_there":
                 self._note_move(path)
         return 0
@@ -170,6 +171,7 @@ class FileGuard:
         if self._is_ignored(resolved):
             self._discard_open(trap, resolved, flags)
             return 0
+        trap.paths.append(resolved)
         return self.check(given, resolved, "nothing_there" if is_exclusive else needs)
 
     def _note_move(self, path: str) -> None:

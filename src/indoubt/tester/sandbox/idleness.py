@@ -4,7 +4,7 @@ Two equal snapshots prove that no thread ran between them. Wherever /proc cannot
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -61,10 +61,11 @@ class Snapshot:
             return False
 
 
-def take_snapshot(init_pid: int) -> Snapshot | None:
+def take_snapshot(init_pid: int, held: Collection[int] = ()) -> Snapshot | None:
+    """`held` are the threads whose trapped calls wait for us."""
     snapshot = Snapshot([], set())
     try:
-        for pid, thread, state in _threads(init_pid):
+        for pid, thread, state in _threads(init_pid, held):
             if state != b"S":
                 return None
             number, *arguments = _read(f"{thread}/syscall").split()
@@ -79,10 +80,23 @@ def take_snapshot(init_pid: int) -> Snapshot | None:
     return snapshot
 
 
-def is_asleep(init_pid: int) -> bool:
+def count_runs(init_pid: int, held: Collection[int] = ()) -> list[bytes] | None:
+    """How much each thread has run, if all are asleep, with or without a timer."""
+    counts = []
+    try:
+        for _, thread, state in _threads(init_pid, held):
+            if state != b"S":
+                return None
+            counts.append(_read(f"{thread}/schedstat"))
+    except OSError:
+        return None
+    return counts
+
+
+def is_asleep(init_pid: int, held: Collection[int] = ()) -> bool:
     """A loose test, good enough to lend the core to another run."""
     try:
-        return all(state == b"S" for _, _, state in _threads(init_pid))
+        return all(state == b"S" for _, _, state in _threads(init_pid, held))
     except OSError:
         return False
 
@@ -102,14 +116,15 @@ def _is_untimed(arguments: list[bytes], position: int, form: str) -> bool:
     return value == 0 if form == _POINTER else bool(value & 0x8000_0000)
 
 
-def _threads(root: int) -> Iterator[tuple[int, str, bytes]]:
+def _threads(root: int, held: Collection[int]) -> Iterator[tuple[int, str, bytes]]:
     processes = [root]
     for pid in processes:
         for tid in os.listdir(f"/proc/{pid}/task"):
             thread = f"/proc/{pid}/task/{tid}"
             state = _read(f"{thread}/stat").rpartition(b") ")[2][:1]
             if state not in (b"Z", b"T"):  # neither the dead nor the paused can act
-                yield pid, thread, state
+                if int(tid) not in held:
+                    yield pid, thread, state
                 processes += map(int, _read(f"{thread}/children").split())
 
 

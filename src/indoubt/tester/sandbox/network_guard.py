@@ -117,7 +117,7 @@ class NetworkGuard:
     def _check_loopback(self, host: str, port: int, *, is_datagram: bool) -> int:
         table = "udp" if is_datagram else "tcp"
         inside = _sockets_on_port(f"/proc/{self._init_pid}/net/{table}", port)
-        if inside and inside <= self._own_sockets():
+        if inside and inside <= sockets_of(self._init_pid):
             return 0
         # A server of the run's own may have yet to start, on a port that is also in use outside.
         if port not in self._spec.own_ports:
@@ -143,21 +143,23 @@ class NetworkGuard:
 
     def _check_abstract(self, name: str) -> int:
         inside = _sockets_named(f"/proc/{self._init_pid}/net/unix", name)
-        if inside & self._own_sockets():
+        if inside & sockets_of(self._init_pid):
             return 0
         if _sockets_named("/proc/net/unix", name):
             self._report(BlockedAddress(name))
         return errno.ECONNREFUSED
 
-    def _own_sockets(self) -> set[int]:
-        inodes = set()
-        for pid in descendants(self._init_pid):
-            with suppress(OSError):
-                for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                    with suppress(OSError):
-                        if found := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(f"/proc/{pid}/fd/{descriptor}")):
-                            inodes.add(int(found[1]))
-        return inodes
+
+def sockets_of(root: int) -> set[int]:
+    """The inodes of those that a process and its descendants have open."""
+    inodes = set()
+    for pid in descendants(root):
+        with suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    if found := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(f"/proc/{pid}/fd/{descriptor}")):
+                        inodes.add(int(found[1]))
+    return inodes
 
 
 def _socket_of(trap: Trap) -> str:

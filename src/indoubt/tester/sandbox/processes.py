@@ -1,18 +1,23 @@
 """A run's processes, which the sandbox's first process starts and reaps."""
 
 import os
+import re
 import select
 import signal
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.probe import orders
 from indoubt.tester.probe.protocol import Message
+from indoubt.tester.sandbox.idleness import descendants
 from indoubt.tester.sandbox.sandbox import Sandbox
+
+_SIGNAL_MASKS = re.compile(rb"^Sig(?:Cgt|Ign):\s*(\w+)", re.MULTILINE)
 
 
 @dataclass
@@ -29,6 +34,19 @@ class Process:
                 with suppress(ProcessLookupError):
                     send(self.pid, number)
 
+    def send_sigterm(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.find_sigterm_handler() or self.pid, signal.SIGTERM)
+
+    def find_sigterm_handler(self) -> int | None:
+        """The topmost of its processes that would survive SIGTERM. A wrapper without a handler just dies."""
+        for pid in descendants(self.pid):
+            with suppress(OSError):
+                masks = _SIGNAL_MASKS.findall(Path(f"/proc/{pid}/status").read_bytes())
+                if any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks):
+                    return pid
+        return None
+
     def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
 
@@ -41,6 +59,7 @@ class Processes:
         self._sandbox = sandbox
         self._on_end = on_end
         self._running: dict[int, Process] = {}
+        self._helpers: set[int] = set()
         reactor.watch(sandbox.channel.socket.fileno(), self._receive_if_ready)
 
     def start(self, order: orders.StartProcess, descriptors: Sequence[int]) -> Process:
@@ -51,8 +70,15 @@ class Processes:
             for descriptor in descriptors:
                 os.close(descriptor)
         process = self._running[pid] = Process(pid)
+        if order.is_helper:
+            self._helpers.add(pid)
         self._receive_buffered()
         return process
+
+    def is_helpers(self, thread: int) -> bool:
+        with suppress(ProcessLookupError):
+            return bool(self._helpers) and os.getpgid(thread) in self._helpers
+        return False
 
     def new_socket(self) -> socket.socket:
         """One that lives in the sandbox's network."""

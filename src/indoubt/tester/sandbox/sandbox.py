@@ -9,6 +9,7 @@ import select
 import socket
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -54,6 +55,7 @@ class Sandbox:
         self.folder = Path(tempfile.mkdtemp(prefix="", dir=spec.scratch))
         self.attempts: dict[Attempt, None] = {}  # in order, until the runner takes them
         self.supervisor: Supervisor | None = None
+        self.on_file_call: Callable[[Trap], None] | None = None  # for each that the guard allows. It may hold the call
         self.preloaded: int = origin.preloaded if isinstance(origin, Sandbox) else 0
         self._process: subprocess.Popen[bytes] | None = None
         self._log: Path = origin._log if isinstance(origin, Sandbox) else self.folder / "init.log"
@@ -95,6 +97,29 @@ class Sandbox:
                     self.supervisor.serve()
                     self.answer_name()
             return self.channel.receive()
+
+    @contextmanager
+    def answering_calls(self) -> Iterator[None]:
+        """For while this thread may wait on a worker's lock, which the worker cannot let go of without our answer."""
+        if (supervisor := self.supervisor) is None:
+            yield
+            return
+        done = os.eventfd(0)
+
+        def serve() -> None:
+            poller = select.poll()
+            poller.register(done, select.POLLIN)
+            poller.register(supervisor.listener, select.POLLIN)
+            while done not in dict(poller.poll()):
+                supervisor.serve()
+
+        (thread := threading.Thread(target=serve)).start()
+        try:
+            yield
+        finally:
+            os.eventfd_write(done, 1)
+            thread.join()
+            os.close(done)
 
     def answer_name(self) -> None:
         self._names.answer(self.resolver)
@@ -229,6 +254,11 @@ class Sandbox:
         network = NetworkGuard(self.spec, self.init_pid, all_ports, (self._names, files), report)
 
         def decide(trap: Trap) -> int:
-            return network.decide(trap) if trap.name in syscalls.NETWORK_CALLS else files.decide(trap)
+            if trap.name in syscalls.NETWORK_CALLS:
+                return network.decide(trap)
+            error = 0 if trap.name in syscalls.DESCRIPTOR_CALLS else files.decide(trap)
+            if not error and trap.result is None and self.on_file_call is not None:
+                self.on_file_call(trap)
+            return error
 
         return Supervisor(listener, decide, lambda pid: report(UnreadableProcess(pid)))

@@ -25,6 +25,21 @@ class Trap:
         self.id, self.pid, number, *self.arguments = _NOTIFICATION.unpack(notification)
         self.name: str = NAMES[number]
         self.result: int | None = None  # if it is set, the call returns this and does nothing
+        self.is_held = False  # whoever holds it answers it
+        self.paths: list[str] = []  # those that it names, once the guard has resolved them
+
+    @property
+    def is_main_thread(self) -> bool:
+        """Only a process's first thread has an id that a pidfd can be opened on."""
+        with suppress(OSError):
+            os.close(os.pidfd_open(self.pid))
+            return True
+        return False
+
+    def answer(self, error: int = 0) -> None:
+        flags = 0 if error or self.result is not None else _CONTINUE
+        with suppress(FileNotFoundError):  # the caller was killed meanwhile
+            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self.id, self.result or 0, -error, flags))
 
     def integer(self, position: int) -> int:
         value: int = self.arguments[position] & 0xFFFFFFFF
@@ -73,8 +88,8 @@ class Supervisor:
             fcntl.ioctl(self.listener, _RECEIVE, notification)
             trap = Trap(self.listener, notification)
             error = self._decide_or_refuse(trap)
-            flags = 0 if error or trap.result is not None else _CONTINUE
-            fcntl.ioctl(self.listener, _SEND, _RESPONSE.pack(trap.id, trap.result or 0, -error, flags))
+            if not trap.is_held:
+                trap.answer(error)
 
     def _decide_or_refuse(self, trap: Trap) -> int:
         try:

@@ -1,8 +1,9 @@
-"""The system calls that can change a file or reach an address, and the seccomp program that traps them."""
+"""The system calls that can change or lock a file, or reach an address, and the seccomp program that traps them."""
 
 import errno
 import os
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from indoubt.tester.probe.protocol import CHECKED_MARK
@@ -53,6 +54,22 @@ _CHANGING = {
     "lremovexattr": (198, 15),
     "fremovexattr": (199, 16),
 }
+# Through a descriptor. Only what it is open on tells a file from a pipe, so all of these are trapped.
+_FILLING = {
+    "write": (1, 64),
+    "pwrite64": (18, 68),
+    "writev": (20, 66),
+    "pwritev": (296, 70),
+    "pwritev2": (328, 287),
+    "sendfile": (40, 71),
+    "splice": (275, 76),
+    "copy_file_range": (326, 285),
+    "ftruncate": (77, 46),
+    "fallocate": (285, 47),
+}
+_SYNCING = {"fsync": (74, 82), "fdatasync": (75, 83), "sync": (162, 81), "syncfs": (306, 267)}
+_LOCKING = {"flock": (73, 32)}
+_CONTROLLING = {"fcntl": (72, 25)}
 _LOOKING = {
     "stat": (4, None),
     "lstat": (6, None),
@@ -76,24 +93,37 @@ _MISSING = {
 _SECCOMP = {"seccomp": (317, 277)}
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+FILLING_CALLS, SYNCING_CALLS = frozenset(_FILLING), frozenset(_SYNCING)
+DESCRIPTOR_CALLS = frozenset({*_FILLING, *_SYNCING, *_LOCKING, *_CONTROLLING})
 NETWORK_CALLS = frozenset({*_ADDRESSING, *_MAYBE_ADDRESSING})
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _TRAP, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _OTHER_CONVENTION = 0x40000000
+_LOCK_COMMANDS = (6, 7, 37, 38)  # F_SETLK and F_SETLKW, and the same for an open file description
 
 _Step = tuple[int, int, int, int]  # the operation, how many steps to skip if true and if false, and the operand
 
 
-def _numbers(table: dict[str, tuple[int, int | None]] | dict[str, tuple[int, int]]) -> dict[str, int]:
+def _numbers(table: Mapping[str, tuple[int, int | None]]) -> dict[str, int]:
     numbers = {name: columns[_MACHINE.column] for name, columns in table.items()} if _MACHINE else {}
     return {name: number for name, number in numbers.items() if number is not None}
 
 
 NAMES = {
     number: name
-    for table in (_OPENING, _CHANGING, _LOOKING, _ADDRESSING, _MAYBE_ADDRESSING)
+    for table in (
+        _OPENING,
+        _CHANGING,
+        _FILLING,
+        _SYNCING,
+        _LOCKING,
+        _CONTROLLING,
+        _LOOKING,
+        _ADDRESSING,
+        _MAYBE_ADDRESSING,
+    )
     for name, number in _numbers(table).items()
 }
 SECCOMP_CALL = _numbers(_SECCOMP).get("seccomp")
@@ -117,7 +147,8 @@ def build_filter(*, traps_reads: bool) -> bytes:
         (_RETURN, 0, 0, _ALLOW),
         (_RETURN, 0, 0, _TRAP),
     ]
-    always = _numbers(_CHANGING) | _numbers(_ADDRESSING)
+    steps += _trap_if_one_of(_numbers(_CONTROLLING)["fcntl"], 1, _LOCK_COMMANDS)
+    always = _numbers(_CHANGING | _FILLING | _SYNCING | _LOCKING | _ADDRESSING)
     if traps_reads:
         always |= _numbers(_OPENING) | _numbers(_LOOKING)
     else:
@@ -130,6 +161,16 @@ def build_filter(*, traps_reads: bool) -> bytes:
             steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, action)]
     steps.append((_RETURN, 0, 0, _ALLOW))
     return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def _trap_if_one_of(number: int, argument: int, values: tuple[int, ...]) -> list[_Step]:
+    return [
+        (_IF_EQUAL, 0, len(values) + 3, number),
+        (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument),
+        *((_IF_EQUAL, len(values) - place, 0, value) for place, value in enumerate(values)),
+        (_RETURN, 0, 0, _ALLOW),
+        (_RETURN, 0, 0, _TRAP),
+    ]
 
 
 def _trap_if_any_bit(number: int, argument: int, bits: int) -> list[_Step]:

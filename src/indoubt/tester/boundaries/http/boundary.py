@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from indoubt.common.inputs import InputError, at
+from indoubt.history.events import HttpReply, HttpRequest
 from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
 from indoubt.tester.boundaries.commit_observer import CommitObserver, ObserverState
 from indoubt.tester.boundaries.effect_store import EffectStore
@@ -21,13 +22,14 @@ from indoubt.tester.boundaries.http.profile_stand_in import ProfileStandIn
 from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST, ServiceStandIn
 from indoubt.tester.boundaries.http.state import ServiceState
 from indoubt.tester.boundaries.http.table import Service, normalise_service
+from indoubt.tester.boundaries.http.tokens import Tokens
 from indoubt.tester.boundaries.http.upstream import UpstreamStandIn
 from indoubt.tester.boundaries.http.upstream_server import fresh_upstream
 from indoubt.tester.boundaries.outside_commands import run_command
 from indoubt.tester.contract.model import Contract, Effect
 from indoubt.tester.contract.routes import normalise_route
 from indoubt.tester.contract.values import name_for_host, read_named
-from indoubt.tester.engine.calls import Call
+from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.net.endpoints import Endpoint, web_addresses
 from indoubt.tester.net.http_server import Connection, Request
 from indoubt.tester.net.pipes import Pipe
@@ -120,7 +122,8 @@ class HttpBoundary(Boundary):
             self._stand_ins[name] = self._make_stand_in(number, name, service, state.setdefault(name, ServiceState()))
         self._state = state
         self._with_profiles: dict[tuple[str, str], ServiceStandIn] = {}
-        self._serving: WeakKeyDictionary[Call, ServiceStandIn] = WeakKeyDictionary()
+        self._serving: WeakKeyDictionary[Call, tuple[ServiceStandIn, Request]] = WeakKeyDictionary()
+        self._tokens = Tokens()
 
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
         name = endpoint.removeprefix("services.")
@@ -129,19 +132,38 @@ class HttpBoundary(Boundary):
             profile = profile_for_request(services_of(self.context.contract)[name], request)
             stand_in = self._stand_ins[name] if profile is None else self._with_profile(name, profile)
 
+            caller = HttpCaller(connection, stand_in.error, stand_in.note_error)
+
             def open_call() -> Call:
                 call = stand_in.open(request, self.context.site_of(request.client_port))
-                self._serving[call] = stand_in
+                self._serving[call] = stand_in, request
+                assert isinstance(call.event, HttpRequest)
+                call.event.could_meet = list(stand_in.possible_faults(call, request))
+                if "refusal" in call.event.could_meet:
+                    caller.refusal = stand_in.refusal(call)
+                if self._tokens.sent_with(request):
+                    call.event.could_meet.append("token_expiry")
                 return call
 
-            self.submit(name, HttpCaller(connection, stand_in.error, stand_in.note_error), open_call)
+            self.submit(name, caller, open_call)
 
         return serve_http(self.context, name, accepted, on_request)
 
     def perform(self, call: Call, done: Done) -> None:
-        done(self._serving[call].answer(call))
+        stand_in, request = self._serving[call]
+        if call.wants == "expired_token":
+            self._tokens.expire(request)
+        if self._tokens.has_expired(request):
+            response = stand_in.error(401, "the access token has expired")
+            response.headers["WWW-Authenticate"] = 'Bearer error="invalid_token"'
+            done(Answer(response, HttpReply(call.event.seq, response.status)))
+            return
+        answer = stand_in.answer(call)
+        self._tokens.note_reply(request, answer.response)
+        done(answer)
 
     def end_worker(self) -> None:
+        self._tokens = Tokens()  # a restart comes later, and may rightly trust the lifetime of a token that it stored
         for name, service in services_of(self.context.contract).items():
             for profile in possible_profiles(service) if self._state[name].saved else ():
                 self._with_profile(name, profile).end_worker()

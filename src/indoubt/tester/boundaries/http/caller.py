@@ -11,10 +11,9 @@ from indoubt.tester.net.http_server import Connection, Request, Response
 from indoubt.tester.net.pipes import Pipe
 
 _RETRY_LATER = (503, 429)
-_MISLEADING: dict[Sees, Response] = {
-    "garbage": Response(200, b"<html>Bad gat", {"Content-Type": "application/json"}),
-    "refusal": Response.json(200, {"ok": False, "error": "the request was refused"}),
-}
+_GARBAGE = Response(200, b"<html>Bad gat", {"Content-Type": "application/json"})
+_REFUSAL = Response.json(200, {"ok": False, "error": "the request was refused"})
+_BARE_503 = Response(503, b"upstream connect error or disconnect/reset before headers", {"Content-Type": "text/plain"})
 _STATUSES: dict[Sees, int] = {"garbage": 200, "refusal": 200, "in_flight": 409}
 
 
@@ -29,6 +28,7 @@ class HttpCaller:
     ) -> None:
         """`error` gives a failure in the service's own form."""
         self.connection, self._error, self._on_error = connection, error, on_error
+        self.refusal: Response | None = None  # in the service's own form
 
     def deliver(self, response: Response) -> None:
         self.connection.respond(response)
@@ -38,8 +38,13 @@ class HttpCaller:
             self.deliver(call.answer.response.cut_in_half())
             return None
         status = _STATUSES.get(sees) or call.type.error_status(fault) or 500
-        if sees in _MISLEADING:
-            response = _MISLEADING[sees]
+        if (status, fault.phase) == (503, "after"):
+            self.deliver(_BARE_503)
+            return HttpReply(call.event.seq, status, is_bare=True)
+        if sees == "garbage":
+            response = _GARBAGE
+        elif sees == "refusal":
+            response = self.refusal or _REFUSAL
         elif sees == "in_flight":
             response = self._error(status, "a request with this idempotency key is still in flight")
         else:

@@ -52,10 +52,10 @@ def _is_found_by(search: str, fields: Payload, paging: Paging) -> bool:
 
 
 def page_of(
-    found: list[StoredObject], query: Payload, request: Request, paging: Paging
+    found: list[StoredObject], query: Payload, request: Request, operation: Operation, paging: Paging
 ) -> tuple[list[StoredObject], dict[str, Any]]:
     """With the fields that a template needs in order to point at the next page."""
-    found = found[::-1] if paging.newest_first else found
+    found = found[::-1] if paging.newest_first and not operation.oldest_first else found
     size = max(1, min(_number(query, paging.size) or paging.usual_size, paging.largest_size))
     page = _number(query, [paging.page or ""]) or paging.first_page
     ids = [each.fields.get("id") for each in found]

@@ -24,6 +24,11 @@ class Reply(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     headers: dict[str, str] = {}
 
 
+class Batch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    entries: str  # the request's field that holds them
+    reply: Any  # from `done` and `failed`, each in the shape of that field
+
+
 class Operation(Reply, frozen=True, kw_only=True):
     """One route. Its `address` names the object that it makes, changes or shows, and is by default its path."""
 
@@ -45,6 +50,8 @@ class Operation(Reply, frozen=True, kw_only=True):
     is_file: bool = False
     filters: dict[str, str] = {}
     search: str | None = None
+    oldest_first: bool = False  # whatever the profile's paging says
+    batch: Batch | None = None
 
     @property
     def is_write(self) -> bool:
@@ -72,6 +79,7 @@ class Paging(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     newest_first: bool = False
     search_ignores: list[str] = []
     search_excludes: list[str] = []
+    search_lag: str | None = None  # how long a search may take to find what is new
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

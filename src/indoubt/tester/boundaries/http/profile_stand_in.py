@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from indoubt.common.durations import parse_duration
-from indoubt.history.events import HttpReply, HttpRequest
+from indoubt.history.events import HttpReply, HttpRequest, ServiceKind
 from indoubt.history.schedule import as_text
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
-from indoubt.tester.boundaries.http import listing
+from indoubt.tester.boundaries.http import batches, listing
 from indoubt.tester.boundaries.http.graphql import read_operation
 from indoubt.tester.boundaries.http.keys import KeyPlace, declared_place
-from indoubt.tester.boundaries.http.profile import Operation, Profile, Reply
+from indoubt.tester.boundaries.http.profile import Batch, Operation, Profile, Reply
 from indoubt.tester.boundaries.http.profile_replies import made_up, respond, respond_with_error
 from indoubt.tester.boundaries.http.profile_requests import as_meant, payload_for
 from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST, ServiceStandIn, new_event
@@ -36,6 +36,7 @@ class Asked:
     operation: Operation
     payload: Payload
     write: Write | None = None
+    rest_of_batch: Request | None = None  # what was really sent, where `request` is the whole batch that it finishes
 
     @property
     def fields(self) -> Payload:
@@ -61,6 +62,9 @@ class ProfileStandIn(ServiceStandIn):
         if found is None or read_operation(meant) is not None:
             return super().open(meant, site)
         route, operation, parts = found
+        sent, unfinished = meant, self._state.unfinished.get(meant.path)
+        if unfinished is not None and operation.batch is not None:
+            meant = batches.as_whole_batch(sent, unfinished, operation.batch.entries) or sent
         payload = payload_for(self._profile, operation, meant) | parts
         for declared in self._routes:
             matches = (match_route(declared, each.method, each.path) for each in (meant, request))
@@ -68,6 +72,7 @@ class ProfileStandIn(ServiceStandIn):
                 route, payload = declared, payload | own_parts
                 break
         asked = Asked(meant, new_event(store.service, route, request, site), operation, payload)
+        asked.rest_of_batch = None if meant is sent else sent
         store.context.observations.profiles[store.service] = self._profile.name
         if store.effect_for(route) or (operation.is_write and route not in self._service.reads):
             return self._open_write(asked)
@@ -78,14 +83,40 @@ class ProfileStandIn(ServiceStandIn):
     def answer(self, call: Call) -> Answer:
         if not isinstance(asked := call.request, Asked):
             return super().answer(call)
+        if asked.write is not None and asked.operation.batch is not None:
+            return self._answer_batch(asked, asked.write, asked.operation.batch, fails=call.wants == "partial_batch")
         if asked.write is not None:
             return self._answer_write(asked, asked.write)
         event, effects = asked.event, [self.store.effects.get(name) for name in asked.event.effects]
         if event.route in self._service.replies or any(each and each.lookup_reply is not None for each in effects):
             return self.answer_read(event, asked.request, asked.payload)
         if asked.operation.does == "list":
-            return self._list(asked, is_stale=call.wants_old_answer)
+            if call.wants == "long_list":
+                self._state.long_lists.add(asked.request.path)
+            return self._list(asked, is_stale=call.wants == "old_answer")
         return self._show(asked)
+
+    def refusal(self, call: Call) -> Response | None:
+        name = "refusal" if isinstance(call.request, Asked) else "graphql_refusal"
+        is_known = isinstance(call.request, Asked) or read_operation(call.request[0]) is not None
+        if is_known and name in self._profile.errors:
+            return self._error(name, 200, "the request was refused", {})
+        return None if isinstance(call.request, Asked) else super().refusal(call)
+
+    def possible_faults(self, call: Call, request: Request) -> Iterator[ServiceKind]:
+        yield from super().possible_faults(call, request)
+        if not isinstance(asked := call.request, Asked):
+            return
+        operation = asked.operation
+        if operation.batch is not None and asked.rest_of_batch is None and asked.write is not None:
+            is_new = asked.write.key not in self._state.saved and asked.request.path not in self._state.unfinished
+            if is_new and batches.count_entries(batches.entries_of(asked.request, operation.batch.entries)) > 1:
+                yield "batch_failure"
+        found = self._find(asked) if asked.event.role == "lookup" else []
+        if operation.search is not None and self._profile.paging.search_lag and any(map(self._is_recent, found)):
+            yield "stale_read"
+        if found and operation.oldest_first and "since" not in asked.payload:
+            yield "older_pages"
 
     def note_error(self, call: Call, status: int) -> None:
         for saved in self._state.saved.values() if status in self._profile.keys.saves_errors else ():
@@ -129,6 +160,29 @@ class ProfileStandIn(ServiceStandIn):
             saved = SavedReply(event.route, event.digest, shows[0], response.status, 0, response, event.time, event.seq)
             self._state.saved[write.key] = saved
         return Answer(response, HttpReply(event.seq, response.status, shows, response.status < 300 and not was_applied))
+
+    def _answer_batch(self, asked: Asked, write: Write, batch: Batch, *, fails: bool) -> Answer:
+        path = asked.request.path
+        entries = batches.entries_of(asked.rest_of_batch or asked.request, batch.entries)
+        if fails:
+            self._state.unfinished[path] = batches.UnfinishedBatch(write.event.digest, asked.request, write)
+            done, failed = batches.split_off_last(entries)
+            return Answer(self._respond_to_batch(batch, done, failed), HttpReply(write.event.seq, 200, refuses=True))
+        unfinished = self._state.unfinished.get(path)
+        if unfinished is not None and unfinished.digest == write.event.digest:
+            del self._state.unfinished[path]
+            # The entries that had succeeded are now sent a second time.
+            if asked.rest_of_batch is None and write.key is None and not self._is_repeatable(asked):
+                self.store.commit(unfinished.write)
+        answer = self._answer_write(asked, write)
+        if asked.rest_of_batch is not None and answer.response.status < 300:
+            answer.response = self._respond_to_batch(batch, entries, type(entries)())
+        return answer
+
+    def _respond_to_batch(self, batch: Batch, done: object, failed: object) -> Response:
+        return respond(
+            self._profile, Reply(reply=batch.reply), self._made_up("batch") | {"done": done, "failed": failed}
+        )
 
     def _replay(self, asked: Asked, saved: SavedReply) -> Answer:
         event, keys = asked.event, self._profile.keys
@@ -209,23 +263,34 @@ class ProfileStandIn(ServiceStandIn):
 
     def _list(self, asked: Asked, *, is_stale: bool) -> Answer:
         operation, paging, kind = asked.operation, self._profile.paging, asked.operation.kind or ""
-        found = [
-            each
-            for each in self._state.objects.values()
-            if each.kind == kind and not is_stale and listing.matches(each.fields, asked.payload, operation, paging)
-        ]
+        found = [each for each in self._find(asked) if not (is_stale and self._is_recent(each))]
         present = [each for each in found if not each.is_deleted]
         present[:0] = self._existing(asked, kind)
+        if asked.request.path in self._state.long_lists:
+            older = (self._made_up(f"older {number}") for number in range(paging.largest_size))
+            present[:0] = (StoredObject(kind, asked.fields | each | {"id": each["new"]["number"]}) for each in older)
         if not present:
             self.note_guess(asked.event.route)
             self.store.context.observations.empty_lists.append(
                 (self.store.service, kind, "name" in self._profile.objects.get(kind, ()))
             )
-        shown, page = listing.page_of(present, asked.payload, asked.request, paging)
+        shown, page = listing.page_of(present, asked.payload, asked.request, operation, paging)
         records = [fill(self._profile.objects.get(kind), each.fields) for each in shown]
         response = self._respond(asked, self._made_up(kind) | asked.fields | {"records": records, "page": page})
         shows = [commit for each in (*shown, *(gone for gone in found if gone.is_deleted)) for commit in each.commits]
         return Answer(response, HttpReply(asked.event.seq, response.status, shows))
+
+    def _find(self, asked: Asked) -> list[StoredObject]:
+        operation, paging = asked.operation, self._profile.paging
+        of_kind = (each for each in self._state.objects.values() if each.kind == (operation.kind or ""))
+        return [each for each in of_kind if listing.matches(each.fields, asked.payload, operation, paging)]
+
+    def _is_recent(self, stored: StoredObject) -> bool:
+        """Whether a lookup that lags could still miss it."""
+        lag, records = seconds(self._profile.paging.search_lag), self.store.records.by_id
+        return lag is None or any(
+            self.store.context.journal.now() < records[each].time + lag for each in stored.commits
+        )
 
     def _existing(self, asked: Asked, kind: str) -> Iterator[StoredObject]:
         """Those that the contract says were there before the run."""

@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 from indoubt.common.sdk_retries import find_retrying_sdk
-from indoubt.history.events import HttpReply, HttpRequest
+from indoubt.history.events import HttpReply, HttpRequest, ServiceKind
 from indoubt.tester.boundaries.effect_store import EffectStore, Write
 from indoubt.tester.boundaries.http.graphql import GraphqlOperation, read_operation
 from indoubt.tester.boundaries.http.keys import KeyPlace, apparent_place, declared_place
+from indoubt.tester.boundaries.http.refusals import refusal_like
 from indoubt.tester.boundaries.http.state import ServiceState
 from indoubt.tester.boundaries.http.table import Service
 from indoubt.tester.boundaries.payload import Payload, read_payload
@@ -18,13 +20,13 @@ from indoubt.tester.contract.model import Effect, seconds
 from indoubt.tester.contract.routes import SAFE_METHODS, match_route
 from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.errors import UnservedError
-from indoubt.tester.faults import CallType
+from indoubt.tester.faults import OTHER_ANSWERS, CallType
 from indoubt.tester.net.http_server import Request, Response
 
 HTTP_REQUEST = CallType(
     "http.request",
-    frozenset({"silence", "disconnect", "error", "garbage", "refusal", "in_flight", "old_answer"}),
-    {"after": (500, 504), "before": (503, 429)},
+    frozenset({"silence", "disconnect", "error", "garbage", "refusal", "in_flight", *OTHER_ANSWERS}),
+    {"after": (500, 504, 503), "before": (503, 429)},
     can_land_late=True,
 )
 
@@ -85,6 +87,25 @@ class ServiceStandIn:
             write.key = repr(self._state.last_sent[request.path])
         return self.call_for(write, (request, write))
 
+    def refusal(self, call: Call) -> Response | None:
+        """What the service sends when it refuses this write inside a 200, if it is known to do so."""
+        event = call.event
+        assert isinstance(event, HttpRequest)
+        declared = self.store.effect_for(event.route)
+        return refusal_like(self._service.replies.get(event.route, declared and declared[1].reply))
+
+    def possible_faults(self, call: Call, request: Request) -> Iterator[ServiceKind]:
+        event = call.event
+        assert isinstance(event, HttpRequest)
+        if not call.commits:
+            return
+        if self.refusal(call) is not None:
+            yield "refusal"
+        declared = self.store.effect_for(event.route)
+        place = self.key_place(request, {}, declared and declared[1])
+        if event.key is not None and place.is_confirmed and (place.header or "").lower() in request.headers:
+            yield "slow_write"
+
     def key_place(self, request: Request, payload: Payload, effect: Effect | None) -> KeyPlace:
         if (place := declared_place(self._service, effect)) is not None:
             return place
@@ -108,7 +129,7 @@ class ServiceStandIn:
         assert isinstance(event, HttpRequest)
         if isinstance(asked, Write):
             return self.answer_write(asked, request)
-        if call.wants_old_answer:
+        if call.wants == "old_answer":
             return _answer(event.seq, _found(self.store.look_up(event, asked, is_stale=True)[0]), [])
         return self.answer_read(event, request, asked)
 

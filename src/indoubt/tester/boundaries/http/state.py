@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from indoubt.tester.boundaries.http.batches import UnfinishedBatch
 from indoubt.tester.boundaries.payload import Payload
 from indoubt.tester.boundaries.records import Record, Records
 from indoubt.tester.net.http_server import Response
@@ -45,5 +46,7 @@ class ServiceState:
     objects: dict[str, StoredObject] = field(default_factory=dict)
     repeatable: dict[str, str] = field(default_factory=dict)  # the commit of each write that a repeat leaves as it is
     saved: dict[str, SavedReply] = field(default_factory=dict)
+    unfinished: dict[str, UnfinishedBatch] = field(default_factory=dict)  # by route
+    long_lists: set[str] = field(default_factory=set)  # the paths whose lists begin with a page of older entries
     table_keys: dict[str, tuple[dict[str, str], bool]] = field(default_factory=dict)  # and whether each is a guess
     item_writes: list[tuple[str, Payload]] = field(default_factory=list)

@@ -83,7 +83,8 @@ class WorkflowBoundary(Boundary):
 
     def copy_ledger(self) -> None:
         if self._tap is not None:
-            self._tap.copy_new_entries()
+            with self.context.answering_calls():
+                self._tap.copy_new_entries()
 
     def find_state_file_write(self) -> Call | None:
         """A change is seen at the worker's next event, so it has been saved by then."""
@@ -103,7 +104,8 @@ class WorkflowBoundary(Boundary):
             problem = 'a revocation is written to the agent\'s ledger. Add:\n  [workflow]\n  ledger = "effects.db"'
             self.context.report_unserved("runner", problem)
         else:
-            self._tap.revoke(job)
+            with self.context.answering_calls():
+                self._tap.revoke(job)
 
     def copy_ledger_tables(self) -> None:
         if self._tap is not None:

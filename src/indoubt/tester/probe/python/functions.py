@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from ..protocol import FunctionCalled, FunctionEnded, FunctionMissing, HookAttached, Proceed, Raise
 from .hooks import after_import
+from .library_errors import library_error
 from .link import Link
 from .origins import Origins
 from .sites import find_site
@@ -80,7 +81,7 @@ class Functions:
         self._link.note(HookAttached(hook or path))
 
         def call(*args: Any, **options: Any) -> Any:
-            protocol = self._announce(path, _name_arguments(function, args, options))
+            protocol = self._announce(path, function, _name_arguments(function, args, options))
             try:
                 next(protocol)
                 try:
@@ -92,7 +93,7 @@ class Functions:
                 return end.value
 
         async def call_async(*args: Any, **options: Any) -> Any:
-            protocol = self._announce(path, _name_arguments(function, args, options))
+            protocol = self._announce(path, function, _name_arguments(function, args, options))
             try:
                 next(protocol)
                 try:
@@ -105,7 +106,7 @@ class Functions:
 
         return functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
 
-    def _announce(self, path: str, arguments: dict[str, Any]) -> _Protocol:
+    def _announce(self, path: str, function: Any, arguments: dict[str, Any]) -> _Protocol:
         with self._link.conversation("function") as ask:
             answer = ask(FunctionCalled(path, arguments, find_site(self._origins)), default=_as_json, skipkeys=True)
             if isinstance(answer, Proceed):
@@ -116,6 +117,9 @@ class Functions:
                         raise value
                     return value
         if isinstance(answer, Raise):
+            is_timeout = answer.exception == "builtins.TimeoutError"
+            if answer.prefers_librarys and (error := library_error(function, is_timeout=is_timeout)):
+                raise error
             raise_injected(answer)
         return answer.value
 

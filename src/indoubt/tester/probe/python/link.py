@@ -30,7 +30,12 @@ class Link:
             return
         if inode_of(self._notes[1]) != self._notes[0]:  # the agent may close or reuse any descriptor
             self.connect()
-        os.write(self._notes[1], encode(sent))
+        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, self._notes[1])
+        try:
+            connection.settimeout(None)
+            connection.send(encode(sent))  # unlike a write, it is not trapped
+        finally:
+            connection.detach()
 
     @contextmanager
     def conversation(self, boundary: str) -> Iterator[Callable[..., Any]]:

@@ -1,0 +1,162 @@
+"""Holds each change to a file, and each request for a lock, until the engine lets it go."""
+
+import errno
+import struct
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+from indoubt.history.events import FileChange, FileLock, FileWrite, ModelRequest, Outbound
+from indoubt.history.schedule import Fault
+from indoubt.tester.boundaries.base import Boundary, Done, Needs, RunContext
+from indoubt.tester.boundaries.files.operations import Operation, Operations
+from indoubt.tester.boundaries.files.sqlite import Databases
+from indoubt.tester.boundaries.files.states import FileStates
+from indoubt.tester.boundaries.files.unsynced import Unsynced
+from indoubt.tester.contract.model import Contract, Workflow
+from indoubt.tester.engine.calls import Answer, Call
+from indoubt.tester.faults import CallType, Sees
+from indoubt.tester.sandbox.supervisor import Trap
+
+MAX_FILE_POINTS = 2_000  # for one worker
+MAX_WRITES_IN_A_ROW = 16  # to one file. Any more only make a half-written file longer
+
+FILE_WRITE = CallType("file.write", frozenset({"full_disk"}), is_request=False, can_commit=False, is_local=True)
+FILE_LOCK = CallType("file.lock", frozenset(), is_request=False, can_commit=False, is_local=True)
+
+
+@dataclass
+class FileCaller:
+    """A thread that is held in a system call."""
+
+    trap: Trap
+    operation: Operation
+    held_threads: set[int]
+
+    def deliver(self, response: int) -> None:
+        self.held_threads.discard(self.trap.pid)
+        self.trap.answer(response)
+
+    def render(self, call: Call, sees: Sees, fault: Fault) -> None:
+        self.deliver(errno.ENOSPC)
+
+    def withhold(self, on_hangup: Callable[[], None]) -> None:
+        pass
+
+    def disconnect(self) -> None:
+        """Its worker has been killed, and the call must not be made."""
+
+    def reject(self) -> None:
+        self.deliver(errno.EIO)
+
+
+class FilesBoundary(Boundary):
+    """Every run has one."""
+
+    TABLE = "files"
+    CALL_TYPES = (FILE_WRITE, FILE_LOCK)
+
+    @classmethod
+    def needs(cls, contract: Contract, struck_events: frozenset[str]) -> Needs:
+        return Needs()
+
+    def __init__(self, context: RunContext, state: object) -> None:
+        super().__init__(context, state)
+        self.arrived: deque[FileCaller] = deque()
+        self.held_threads: set[int] = set()
+        self.can_lose_machine = False
+        # The tester has that one open too, and would wait for ever for a worker that is held with its lock.
+        ledger = (context.contract.workflow or Workflow()).ledger
+        own = [ledger.replace("{run_id}", context.run_id).removeprefix("./") + "*"] if ledger else []
+        self._operations = Operations(context.workspace, [*context.contract.agent.ignore_writes, *own])
+        self.end_worker()
+
+    def is_database_locked(self) -> bool:
+        return self._databases.is_any_locked()
+
+    def take(self, trap: Trap, *, is_fault_point: bool) -> None:
+        """A call that is held joins `arrived`. This may be called from anywhere, so it submits nothing itself."""
+        with suppress(OSError, struct.error):  # the kernel will refuse it, or the caller is gone
+            if (operation := self._read(trap)) is None:
+                return
+            if not is_fault_point or self._is_past_limit(operation):
+                self._note(operation, trap)
+                return
+            trap.is_held = True
+            self.held_threads.add(trap.pid)
+            self.arrived.append(FileCaller(trap, operation, self.held_threads))
+
+    def open(self, caller: FileCaller) -> Call:
+        operation, name_of = caller.operation, self._operations.name_of
+        name = name_of(operation.path) or name_of(operation.source or operation.path) or ""
+        if operation.kind == "lock":
+            return Call(FILE_LOCK, FileLock(name), self.TABLE, caller)
+        source = name_of(operation.source) if operation.source and operation.kind == "rename" else None
+        event = FileWrite(name, cast(FileChange, operation.kind), source, self._is_same_state(caller.trap))
+        return Call(FILE_WRITE, event, self.TABLE, caller)
+
+    def perform(self, call: Call, done: Done) -> None:
+        with suppress(OSError):
+            self._note(call.request.operation, call.request.trap)
+        done(Answer(0))
+
+    def lose_unsynced(self) -> None:
+        self._unsynced.lose()
+
+    def end_worker(self) -> None:
+        self.arrived.clear()
+        self.held_threads.clear()
+        self._databases, self._states = Databases(), FileStates(self.context.workspace)
+        self._unsynced = Unsynced(self.context.workspace)
+        self._points = 0
+        self._looked_at: int | None = None  # how many events there were at the last write
+        self._row: tuple[str, int, int] = "", 0, 0  # the file, its writes, and the events that there will be
+
+    def _read(self, trap: Trap) -> Operation | None:
+        operation = self._operations.read(trap)
+        if operation is None:
+            return None
+        if database := self._databases.find(operation):
+            # SQLite's journals are left alone, so a commit that it has synced is never rolled back.
+            if self.can_lose_machine and database[1] in ("", "wal") and operation.kind in ("write", "truncate", "sync"):
+                self._unsynced.note(operation)
+            return self._databases.translate(operation, trap, *database)
+        if operation.kind in ("sync", "open_synced"):
+            if self.can_lose_machine:
+                self._unsynced.note(operation)
+            return None
+        return None if operation.kind == "unlock" else operation
+
+    def _note(self, operation: Operation, trap: Trap) -> None:
+        if operation.kind == "lock":
+            self._databases.note_lock(operation.path, trap.pid)
+            return
+        self._states.note_change(operation)
+        if self.can_lose_machine and operation.kind != "commit":
+            self._unsynced.note(operation)
+
+    def _is_past_limit(self, operation: Operation) -> bool:
+        observations, events = self.context.observations, len(self.context.journal.events)
+        path, writes, expected_events = self._row
+        writes = writes + 1 if (operation.kind, operation.path, events) == ("write", path, expected_events) else 0
+        if writes >= MAX_WRITES_IN_A_ROW:
+            observations.long_written_files.add(self._operations.name_of(path) or "")
+            return True
+        self._row = operation.path, writes, events + 1
+        self._points += 1
+        if self._points > MAX_FILE_POINTS:
+            observations.file_past_limit = self._operations.name_of(operation.path)
+        return self._points > MAX_FILE_POINTS
+
+    def _is_same_state(self, trap: Trap) -> bool:
+        events = self.context.journal.events
+        is_first = self._looked_at is None
+        has_called = any(isinstance(event, Outbound | ModelRequest) for event in events[self._looked_at or 0 :])
+        self._looked_at = len(events)
+        # Whether another thread's write comes before a call or after it is a matter of timing.
+        if not is_first and not trap.is_main_thread:
+            self._states.forget_seen()
+            return self._states.is_seen(follows_call=False)
+        return self._states.is_seen(follows_call=is_first or has_called)
