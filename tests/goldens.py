@@ -3,30 +3,29 @@
 After a change that is meant to alter them: python tests/goldens.py
 """
 
-import base64
 import hashlib
 import json
+import re
 import tempfile
-import zlib
 from pathlib import Path
 
 import msgspec
-from support import ROOT, SPECIMENS, indoubt
+from support import ROOT, SPECIMENS, graded_runs, indoubt
 
 from indoubt.history.timeline import by_strand, normalise
 
 FOLDER = ROOT / "tests" / "golden"
 # What a kill cuts short depends on how far the concurrent calls had come, so only their clean run has one history.
 RACING = ("http-gather-drops-errors", "http-threads-stable-keys", "langgraph-parallel-branches")
+# A library's files come and go, and a copy that waits may look more or less often.
+DEPENDS_ON_TIMING = re.compile(r"file\.|overlap|sigterm")
 
 
 def timelines(out):
-    """Of a check that was run with `--shard 1/1`, which writes out its runs."""
     found = {}
-    for run in json.loads((out / "shard-1-of-1.json").read_text())["report"]["graded_runs"]:
-        events = msgspec.json.decode(zlib.decompress(base64.b64decode(run["packed_events"])))
+    for run in graded_runs(out):
         faults = (" ".join(map(str, fault.values())) for fault in run["schedule"]["faults"])
-        found[", then ".join(faults) or "clean"] = [run["verdict"], *normalise(by_strand(events))]
+        found[", then ".join(faults) or "clean"] = [run["verdict"], *normalise(by_strand(run["events"]))]
     return found
 
 
@@ -40,7 +39,8 @@ def read(name):
 
 
 def write(name, out):
-    kept = {schedule: each for schedule, each in timelines(out).items() if name not in RACING or schedule == "clean"}
+    steady = {schedule: each for schedule, each in timelines(out).items() if not DEPENDS_ON_TIMING.search(schedule)}
+    kept = {schedule: each for schedule, each in steady.items() if name not in RACING or schedule == "clean"}
     (FOLDER / f"{name}.txt").write_text("".join(f"{digest(kept[each])} {each}\n" for each in sorted(kept)))
 
 

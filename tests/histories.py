@@ -69,6 +69,7 @@ def history(
     """The first event given has seq 2, after the first worker's start. Times run on from the last one set.
 
     A negative `request` or `target` counts back from its event. A worker that still runs at the end exits 1.
+    An event with no actor is the newest worker's.
     """
     events = [first or start(), *map(copy, events)]
     if not isinstance(events[-1], WorkerExit | WorkerKill | LedgerTables):
@@ -78,7 +79,8 @@ def history(
     for seq, event in enumerate(events, 1):
         worker += isinstance(event, WorkerStart) and not event.is_subgraph
         clock = max(clock, event.time)
-        event.seq, event.time, event.actor = seq, clock, "shop" if isinstance(event, Commit) else f"worker-{worker}"
+        event.seq, event.time = seq, clock
+        event.actor = event.actor or ("shop" if isinstance(event, Commit) else f"worker-{worker}")
         for name in ("request", "target"):
             if isinstance(back := getattr(event, name, None), int) and back < 0:
                 setattr(event, name, seq + back)

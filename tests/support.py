@@ -1,5 +1,6 @@
 """Helpers for tests that run the real command."""
 
+import base64
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import textwrap
 import threading
 import time
 import tomllib
+import zlib
 from pathlib import Path
 
 import pytest
@@ -120,6 +122,12 @@ def indoubt(*words, cwd=None, prefix=(), env=None, stdin=""):
     )
 
 
+def graded_runs(out):
+    """Of a check that was run with `--shard 1/1`, which writes out its runs."""
+    runs = json.loads((out / "shard-1-of-1.json").read_text())["report"]["graded_runs"]
+    return [run | {"events": json.loads(zlib.decompress(base64.b64decode(run["packed_events"])))} for run in runs]
+
+
 class Result(dict):
     """A --json report, with the command's exit code."""
 
@@ -165,6 +173,11 @@ class Project:
     def check(self, *words, depth=1, path=None, **options):
         words = ["check", path or self.folder, "--depth", depth, "--json", *words]
         return Result(indoubt(*words, cwd=self.root, **options), self.root)
+
+    def runs(self, *words, **options):
+        """The faults and the events of each run of a check."""
+        self.check("--shard", "1/1", *words, **options)
+        return [(run["schedule"]["faults"], run["events"]) for run in graded_runs(self.root / ".indoubt")]
 
     def run(self, *faults, words=(), **options):
         (self.root / "schedule.json").write_text(json.dumps({"seed": "test", "faults": faults}))

@@ -63,7 +63,7 @@ def test_time_runs_on_across_a_restart(project):
         assert 0 <= time.time() - float(open("first").read()) < 100
         post(key="k")
     """
-    assert project.write(source).check(depth=2)["verdicts"]["unrecoverable"] == 0
+    assert project.write(source).check("--faults", "reset,timeout", depth=2)["verdict"] == "recovered"
 
 
 @pytest.mark.parametrize(

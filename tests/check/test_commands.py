@@ -111,7 +111,7 @@ def test_a_written_fault_that_never_fires_is_inconclusive(project, fault):
 
 def test_max_runs_says_what_was_left_out(project):
     result = project.write("post(key='k')").check("--max-runs", 20, "--prune", "none", depth=2)
-    assert (result["runs"], result["left_out"]) == (20, 137)
+    assert (result["runs"], result["left_out"]) == (20, 234)
 
 
 def test_a_safe_stop_passes_unless_recovery_is_required(project):

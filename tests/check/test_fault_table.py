@@ -43,7 +43,7 @@ def attempt():
     try:
         return "not_applied" if {call}.get("ok") is False else "applied"
     except HTTPError as error:
-        return "not_applied" if error.code in (429, 503) else "unknown"
+        return "not_applied" if "Retry-After" in error.headers else "unknown"
     except json.JSONDecodeError:
         return "applied"
     except Exception:
@@ -122,30 +122,40 @@ def attempt():
     post()
     return "applied"
 """
-TOOL_KINDS = "crash timeout error denial invalid_output pause outage exhaustion"
+FILE = """
+def attempt():
+    try:
+        os.close(os.open("note", os.O_CREAT))
+    except OSError:
+        return "not_applied"
+    print("EFFECT", file=sys.stderr)
+    return "applied"
+"""
+ANY_CALL = "crash timeout error pause outage exhaustion sigterm machine_loss delay overlap"
+TOOL_KINDS = f"{ANY_CALL} denial invalid_output"
 CASES = {
     "http": Case(
         "services",
         "http.request",
         REFUND,
         HTTP.format(call="post()"),
-        "crash reset timeout error late_commit invalid_output refusal in_flight pause outage exhaustion",
+        f"{ANY_CALL} reset late_commit slow_write invalid_output refusal in_flight",
     ),
     "model": Case(
         "model",
         "model.request",
         REFUND + '[model]\nscript = [{ say = "Done." }]',
         HTTP.format(call=ASK_MODEL),
-        "crash reset timeout error stream_cut pause outage exhaustion",
+        f"{ANY_CALL} reset stream_cut",
     ),
     "smtp": Case(
         "smtp",
         "smtp.message",
         '[smtp.mail]\nhost = "smtp.mail.test"',
         SMTP,
-        "crash reset timeout error late_commit pause outage exhaustion",
+        f"{ANY_CALL} reset late_commit slow_write",
     ),
-    "stubbed function": Case("python", "tool.call", FUNCTION_EFFECT, FUNCTION, f"{TOOL_KINDS} late_commit"),
+    "stubbed function": Case("python", "tool.call", FUNCTION_EFFECT, FUNCTION, f"{TOOL_KINDS} late_commit slow_write"),
     "real function": Case("python", "tool.call", FUNCTION_EFFECT + "stub = false", FUNCTION, TOOL_KINDS, True),
     "mcp over stdio": Case("mcp", "tool.call", MCP_TABLE, MCP.format("stdio"), f"{TOOL_KINDS} server_crash", True),
     "mcp over http": Case(
@@ -156,6 +166,7 @@ CASES = {
         f"{TOOL_KINDS} server_crash reset",
         True,
     ),
+    "file": Case("files", "file.write", REFUND, FILE, "crash machine_loss disk_full overlap", True),
     "saver": Case(
         "workflow",
         "checkpoint.write",
@@ -174,9 +185,11 @@ CASES = {
     ),
 }
 # Whether the effect happens, where the phase does not decide that.
-HAPPENS = dict.fromkeys(("late_commit", "in_flight", "invalid_output"), True)
-HAPPENS |= dict.fromkeys(("denial", "refusal", "outage", "exhaustion", "lost"), False)
-KILLS = ("crash", "restart", "lost")
+HAPPENS = dict.fromkeys(
+    ("late_commit", "slow_write", "in_flight", "invalid_output", "pause", "overlap", "delay", "sigterm"), True
+)
+HAPPENS |= dict.fromkeys(("denial", "refusal", "outage", "exhaustion", "lost", "disk_full"), False)
+KILLS = ("crash", "restart", "lost", "machine_loss")
 
 
 def test_the_table_has_every_boundary_that_takes_faults():
@@ -204,16 +217,19 @@ def check_run(case, fault, outcome):
     (target,) = (event.target for event in events if event.name == "fault")
     assert events[target - 1].name == case.event
 
+    has_copy = fault.kind in ("pause", "overlap")  # the output is then that of the first, which ends last
     commits = sum(event.name in ("effect.commit", "checkpoint.saved") and event.request == target for event in events)
-    if case.is_real:
+    if case.boundary == "files":
+        commits = outcome.output.count("EFFECT")
+    elif case.is_real and not has_copy:
         assert commits == outcome.output.count("EFFECT")
     if case.boundary != "model":
-        is_past = "state.json" in case.tables
-        assert commits == (is_past or fault.kind == "pause" or HAPPENS.get(fault.kind, fault.phase == "after"))
+        assert commits == ("state.json" in case.tables or HAPPENS.get(fault.kind, fault.phase == "after"))
 
     saw = re.findall(r"SAW (\w+)", outcome.output)
     assert ("worker.kill" in names, len(saw)) == ((True, 0) if fault.kind in KILLS else (False, 1))
-    if saw:
+    assert names.count("worker.start") == 1 + has_copy
+    if saw and case.boundary != "files":
         assert saw[0] == word_of_history(events, target)
     if saw and saw[0] != "unknown" and case.boundary != "model":
         assert commits == (saw[0] == "applied")
@@ -223,7 +239,8 @@ def check_run(case, fault, outcome):
 def test_every_fault_is_refused_or_is_just_what_it_says(project, name):
     case, fired = CASES[name], set()
     project.file("server.py", MCP_SERVER)
-    source = textwrap.dedent(case.source) + 'print("SAW", attempt(), file=sys.stderr)'
+    source = "import signal; signal.signal(signal.SIGTERM, lambda *_: None)" + textwrap.dedent(case.source)
+    source += 'print("SAW", attempt(), file=sys.stderr)'
     project.write(source, tables=case.tables, agent="restarts = 0")
     written = [
         read_fault(project, event=case.event, ordinal=1, kind=kind, phase=phase)

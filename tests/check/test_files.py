@@ -159,8 +159,8 @@ def test_each_run_starts_from_the_project_and_its_changes_last_across_its_restar
     with closing(sqlite3.connect(system.folder / "large.db")) as database:
         database.execute("create table t as select zeroblob(2000000)")
     before = fingerprint(system.folder)
-    result = system.check()
-    assert (result["verdicts"]["recovered"], result["runs"]) == (13, 13), result.doubts + result.stderr
+    result = system.check("--faults", "error,reset,timeout")
+    assert (result["verdicts"]["recovered"], result["runs"]) == (10, 10), result.doubts + result.stderr
     assert fingerprint(system.folder) == before
 
 

@@ -390,7 +390,7 @@ def test_damage_to_a_checkpoint_that_is_never_read_accuses_nobody(project):
 def test_random_schedules_are_seeded_and_wait_for_the_systematic_ones(project):
     project.write("post(key='k')", agent="restarts = 5")
     first, again, other = (project.check("--random", 12, "--seed", seed) for seed in "aab")
-    assert first["runs"] == 13 + 12
+    assert first["runs"] == 16 + 12
     assert first["fault_matrix"] == again["fault_matrix"] != other["fault_matrix"]
     assert "wait until" in project.write("post()").check("--random", 12)["notes"][0]
 

@@ -167,10 +167,10 @@ def test_going_on_from_a_savepoint_gives_the_verdicts_of_running_from_the_start(
         open("tries", "w").write(str(tries + 1))
         post(key=f"k{tries // 2}")
     """
-    project = Project(tmp_path).write(source)
-    resumed = project.check("--prune", "none", depth=2)
+    project, kinds = Project(tmp_path).write(source), ("--faults", "reset,timeout,error,late_commit")
+    resumed = project.check(*kinds, "--prune", "none", depth=2)
     # A link is something that a savepoint cannot hold.
     project.write("        os.path.islink('link') or os.symlink('x', 'link')" + source, tables=REFUND)
-    from_the_start = project.check(depth=2)
+    from_the_start = project.check(*kinds, "--out", "again", depth=2)
     assert resumed["verdicts"] == from_the_start["verdicts"]
     assert resumed["verdicts"]["unrecoverable"] > 0 < resumed["verdicts"]["recovered"]

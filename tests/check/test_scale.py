@@ -98,7 +98,7 @@ def test_a_merge_of_the_wrong_shards_is_refused(agent):
     assert "their source files differ" in refusal("one", "edited")
     assert "no shard-I-of-N.json" in refusal("agent")
     shard = agent.root / "one" / "shard-1-of-2.json"
-    shard.write_text(json.dumps(json.loads(shard.read_text()) | {"version": 2}))
+    shard.write_text(json.dumps(json.loads(shard.read_text()) | {"version": 99}))
     assert "from a newer indoubt" in refusal("one")
     shard.write_text(shard.read_text()[:99])
     assert "not a whole shard" in refusal("one")

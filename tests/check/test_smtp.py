@@ -126,9 +126,9 @@ def test_init_then_check_with_no_edit(project, host):
 
     faulty = project.check()
     assert (faulty.codes, faulty["findings"][0]["identity"]) == ({"DUPLICATE_EFFECT"}, {"to": "a@x.test"})
-    assert {name.removeprefix("smtp.message ") for name in faulty["fault_matrix"]} == {
+    assert {name.removeprefix("smtp.message ") for name in faulty["fault_matrix"] if "file." not in name} == {
         *(f"{kind} {phase}" for kind in ("crash", "reset", "timeout") for phase in ("before", "after")),
-        *("error before", "late_commit", "worker.exit crash"),
+        *("error before", "late_commit", "overlap", "worker.exit crash"),
     }
     project.file("agent.py", (project.folder / "agent.py").read_text().replace("SAFE = False", "SAFE = True"))
     assert (project.check(depth=2).exit_code, project.check()["verdicts"]["recovered"] > 1) == (0, True)

@@ -8,9 +8,18 @@ ALL = sorted(folder.name for folder in SPECIMENS.iterdir())
 COLD = ["http-check-then-retry", "http-fallback-to-voucher", "http-gather-drops-errors", "http-intent-then-lookup"]
 
 
-@pytest.mark.parametrize("name", ALL)
+def expected_of(name):
+    return json.loads((SPECIMENS / name / "expected.json").read_text())
+
+
+def marks_of(name):
+    is_quick = name.startswith(("http", "node")) and expected_of(name)["depth"] == 1
+    return () if is_quick or name == "langgraph-react-resume" else pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in ALL])
 def test_specimen_gets_its_expected_codes_and_its_golden_histories(project, name):
-    expected = json.loads((SPECIMENS / name / "expected.json").read_text())
+    expected = expected_of(name)
     if name.startswith(("node", "shell")):
         need("node" if name.startswith("node") else "curl")
         need_namespaces()

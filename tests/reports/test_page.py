@@ -43,6 +43,18 @@ def test_from_the_matrix_to_the_run_to_the_broken_rule(project, page):
     expect(page.locator("article")).to_contain_text("agent.py:7")
 
 
+def test_a_race_shows_two_workers_side_by_side_and_their_files(project, page):
+    result = project.write("if not os.path.exists('sent'): open('sent', 'w'); post()").check("--faults", "overlap")
+    open_report(page, result)
+    expect(page.locator(".story")).to_contain_text("creates sent")
+    page.get_by_label("overlap at file write sent #1: unrecoverable").click()
+    expect(page.locator(".lanes span")).to_have_text(["worker-1", "worker-2", "files", "shop"])
+    held, going = (
+        page.locator("#run .words", has_text=words).bounding_box() for words in ("is held where", "starts the same job")
+    )
+    assert held["x"] < going["x"]
+
+
 def test_by_keyboard_on_a_narrow_dark_screen(project, page):
     page.set_viewport_size({"width": 360, "height": 640})
     page.emulate_media(color_scheme="dark")
@@ -54,6 +66,7 @@ def test_by_keyboard_on_a_narrow_dark_screen(project, page):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
 
 
+@pytest.mark.slow
 def test_2000_runs_fit_in_5_mb_and_the_last_one_opens(project, page, full):
     runs = 2000 if full else 200
     result = project.write("for n in range(6): post({'order': n}, key=str(n))").check("--max-runs", runs, depth=2)

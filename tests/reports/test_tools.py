@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -46,9 +47,10 @@ def test_the_api_and_its_junit(project):
 
 
 def test_a_saved_failure_runs_first_even_below_its_depth(project):
-    assert project.check(path=SPECIMENS / "http-lookup-error-as-absent", depth=1).codes == set()
-    assert project.check(path=SPECIMENS / "http-lookup-error-as-absent", depth=2).codes == {"DUPLICATE_EFFECT"}
-    again = project.check(path=SPECIMENS / "http-lookup-error-as-absent", depth=1)
+    check = partial(project.check, "--faults", "crash,error", path=SPECIMENS / "http-lookup-error-as-absent")
+    assert check(depth=1).codes == set()
+    assert check(depth=2).codes == {"DUPLICATE_EFFECT"}
+    again = check(depth=1)
     assert (again.codes, again["notes"]) == ({"DUPLICATE_EFFECT"}, ["Saved failures ran first: 1 of 1 still fail."])
 
 

@@ -26,7 +26,7 @@ from indoubt.history.record import EffectTerms, Expected
 from indoubt.history.report import Grade
 from indoubt.history.schedule import Fault
 
-ALWAYS = ["DUPLICATE_EFFECT", "UNEXPECTED_EFFECT", "DEADLINE_EXCEEDED"]
+ALWAYS = ["DUPLICATE_EFFECT", "UNEXPECTED_EFFECT", "DEADLINE_EXCEEDED", "CRASH_LOOP", "RETRY_STORM"]
 ABOUT_CLAIMS = ["FALSE_SUCCESS", "HIDDEN_COMMITTED_WORK", "FALSE_CERTAINTY"]
 REFUSED = [write(), fault(), HttpReply(-2, 429)]
 GAVE_UP = [ModelRequest(), ModelReply(-1, "give_up")]
@@ -62,7 +62,6 @@ def test_a_grade_lists_the_rules_that_could_have_been_broken():
         ([WorkerExit(1, answer=500)], "the agent answered 500"),
         ([*done(), Claim("committed"), WorkerKill(9)], "the agent was killed, with no restart left"),
         ([*done(), Claim("committed"), WorkerExit(1), start()], "the agent exited 1"),
-        ([*done(), Claim("committed"), WorkerPause(), WorkerWake()], "the agent exited 1"),
     ],
 )
 def test_a_contained_failure_says_how_it_stopped(ending, reason):

@@ -38,7 +38,7 @@ def under(*events, expect=(), jobs=(), effects=None, **workflow):
 
 
 def further_rules(*events, **workflow):
-    return grade(history(*events, expect=(), workflow=WorkflowTerms(**workflow))).judged[3:]
+    return grade(history(*events, expect=(), workflow=WorkflowTerms(**workflow))).judged[5:]
 
 
 def test_a_rule_is_listed_once_it_could_be_broken():

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from indoubt.checker.integrity import find_damage
-from indoubt.history.events import Claim, Commit, FaultKind, HttpReply, RunEnd, WorkerExit
+from indoubt.history.events import Claim, Commit, FaultKind, FileWrite, HttpReply, RunEnd, WorkerExit, WorkerTrigger
 from indoubt.history.record import History, Terms
 from indoubt.history.schedule import Fault, Schedule
+from indoubt.tester.boundaries.files.boundary import FILE_WRITE
 from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST
 from indoubt.tester.engine import commands as do
 from indoubt.tester.engine import inputs as on
@@ -151,7 +152,8 @@ def test_a_paused_worker_waits_until_its_replacement_has_ended(phase, resumes_wi
     run = started(at("pause", phase))
     ordered = run.send()
     held = run.call
-    assert (ordered if phase == "before" else run.perform()) == [do.PauseWorker("worker-1"), do.NeedWorker()]
+    assert (ordered if phase == "before" else run.perform()) == []
+    assert run.handle(on.AtRest()) == [do.PauseWorker("worker-1"), do.NeedWorker()]
     assert run.handle(on.WorkerSaid("worker-1", Claim("unknown"))) == []
     run.start()
     assert {name: each.state for name, each in run.engine.workers.by_name.items()} == {
@@ -162,14 +164,76 @@ def test_a_paused_worker_waits_until_its_replacement_has_ended(phase, resumes_wi
     assert run.events.index("worker-1 claim") > run.events.index("worker-1 worker.wake")
 
 
-def test_three_workers_can_be_alive_and_wake_in_turn():
-    run = started(at("pause", "before"), at("pause", "before", 2))
-    for _ in range(2):
-        run.send()
-        run.start()
-    assert [run.end()[0] for _ in range(3)] == [
-        *(do.WakeWorker("worker-2"), do.WakeWorker("worker-1"), do.EndRun(RunEnd("exit")))
+def overlapping(*faults, **rules):
+    """The first worker is held at its write, and the second has started."""
+    run = Driver(at("overlap"), *faults, **rules)
+    run.start()
+    run.handle(on.WorkerSaid("worker-1", WorkerTrigger()))
+    assert run.send() == []
+    run.held = run.call
+    assert run.handle(on.AtRest()) == [do.NeedWorker()]
+    assert run.handle(on.ReadyToStart()) == [do.StartWorker("worker-2", 0.0, 0, "worker-1")]
+    run.handle(on.WorkerStarted("worker-2", 101))
+    return run
+
+
+def test_a_second_overlap_switches_back_and_starts_no_third_copy():
+    run = overlapping(at("overlap", ordinal=2))
+    assert run.send() == []
+    assert run.handle(on.AtRest()) == [do.Perform(run.held)]
+    assert run.end() == [do.Perform(run.call)]
+    assert run.end() == [do.EndRun(RunEnd("exit"))]
+
+
+def test_a_copy_that_waits_gives_its_turn_back_and_its_calls_then_wait():
+    run = overlapping()
+    assert run.handle(on.WorkerWaits()) == [do.Perform(run.held)]
+    assert not run.engine.workers.is_other_ready
+    assert run.handle(on.CallArrived("worker-2", Call(HTTP_REQUEST, write(), "shop"))) == []
+    assert (run.engine.workers.is_other_ready, run.engine.workers.patience().seconds) == (True, 0)
+
+
+@pytest.mark.parametrize(("codes", "step"), [((0, 0), 1), ((1, 0), 0), ((0, 1), 0)])
+def test_what_follows_two_copies_waits_for_both_and_costs_no_restart(codes, step):
+    run = overlapping(steps=2, restarts=1)
+    assert run.end(codes[0]) == [do.Perform(run.held)]
+    assert run.end(codes[1]) == [do.NeedWorker()]
+    assert run.handle(on.ReadyToStart()) == [do.StartWorker("worker-3", 0.0, step)]
+
+
+def test_a_kill_takes_both_of_a_servers_requests_and_a_starting_server_has_no_copy():
+    run = overlapping(at("crash", "before", 2), is_server=True)
+    assert run.send() == [do.KillWorker("worker-2")]
+    assert run.end(-9) == [do.KillWorker("worker-1")]
+    starting = started(at("overlap"), is_server=True)
+    assert starting.send() == [do.Perform(starting.call)]
+
+
+def test_a_kill_at_a_file_waits_until_the_other_threads_are_at_rest():
+    run = started(at("crash", "before", event="file.write"))
+    assert run.send(Call(FILE_WRITE, FileWrite("state.json", "write"), "files")) == []
+    assert (run.send(), run.engine.awaits_rest) == ([do.Perform(run.call)], True)
+    assert run.handle(on.AtRest()) == [do.KillWorker("worker-1")]
+
+
+def test_after_sigterm_the_reply_waits_for_the_handler_and_exit_0_is_followed_by_a_restart():
+    run = started(at("sigterm"))
+    run.send()
+    assert run.perform() == [do.SendSigterm("worker-1"), do.SetTimer("worker-1", 10)]
+    assert run.handle(on.AtRest()) == [do.Deliver(run.call)]
+    assert run.end(0) == [do.NeedWorker()]
+
+
+def test_a_restart_that_is_told_409_is_not_counted():
+    run = started(fault := at("slow_write"), restarts=1)
+    run.send(slow := Call(HTTP_REQUEST, write(key=1), "shop"))
+    run.end(1)
+    run.start()
+    assert run.send(Call(HTTP_REQUEST, write(key=1), "shop")) == [
+        do.Render(run.call, "in_flight", fault),
+        do.Perform(slow),
     ]
+    assert run.end(1) == [do.NeedWorker()]
 
 
 @pytest.mark.parametrize(
@@ -229,13 +293,17 @@ FAULTS = st.builds(
 
 @given(st.lists(FAULTS, max_size=4), st.lists(st.integers(0, 9), max_size=40))
 def test_any_schedule_in_any_order_gives_a_history_that_could_have_happened(faults, choices):
-    run, choices = Driver(*faults), deque(choices)
+    run, choices = Driver(*faults, kills_at_rest=len(choices) % 2), deque(choices)
     workers, performing, answered = run.engine.workers, [], set()
     ordered, end = deque([do.NeedWorker()]), None
     while end is None:
         choice = choices.popleft() if choices and not ordered else 9
         if not ordered and performing and choice > 3:
             ordered += run.perform(performing.pop(choice % len(performing)))
+        elif not ordered and run.engine.awaits_rest and choice > 2:
+            ordered += run.handle(on.AtRest())
+        elif not ordered and workers.is_other_ready and not workers.is_current_killed and choice == 8:
+            ordered += run.handle(on.WorkerWaits())
         elif not ordered and not workers.is_current_killed and choice < 9:
             ordered += run.send(Call(HTTP_REQUEST, lookup() if choice == 0 else write(), "shop", max_attempts=2))
         elif not ordered:

@@ -30,6 +30,7 @@ def find_crash_loop(events: list[AnyEvent], end: RunEnd) -> Iterator[Violation]:
     """For a run none of whose faults lasts."""
     deaths: list[WorkerExit] = []
     is_excused = has_had_fault = False
+    faults_own_error: str | None = None  # a durable workflow saves it as the job's result, and raises it again
     for event in events:
         match event:
             case WorkerStart(is_subgraph=False):
@@ -40,7 +41,9 @@ def find_crash_loop(events: list[AnyEvent], end: RunEnd) -> Iterator[Violation]:
                 is_excused = True
             case Reply() if event.status >= _SERVER_ERROR:  # as when the service has saved an error under its key
                 is_excused = True
-            case WorkerExit() if has_had_fault and not is_excused and _is_death(event):
+            case WorkerExit() if is_excused:
+                deaths, faults_own_error = [], event.error
+            case WorkerExit() if has_had_fault and _is_death(event) and (event.error or "") != faults_own_error:
                 deaths.append(event)
             case WorkerExit() | WorkerKill():
                 deaths.clear()

@@ -31,7 +31,7 @@ def demo(args: Namespace) -> int:
             raise InputError(f"{folder}: {error.strerror}; choose another folder with --out") from None
         terminal.line((f"{number}. {introduction}", "bold underline"), f"\n   {folder / 'agent.py'}\n")
         program = Path(sys.executable).with_name("python")
-        options = Options(program=str(program) if program.exists() else sys.executable)
+        options = Options(depth=1, program=str(program) if program.exists() else sys.executable)
         report = check_with_progress(load_contract(folder), options, folder / "results")
         terminal.show_report(report)
         terminal.line()

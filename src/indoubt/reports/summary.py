@@ -34,7 +34,7 @@ def coverage_lines(report: Report) -> list[str]:
     lines = [f"Covered: {', '.join(report.covered)}."] if report.covered else []
     gaps = list(report.gaps)
     if report.left_out:
-        gaps.append(f"{count(report.left_out, 'schedule')} left out by --max-runs, and all that are deeper")
+        gaps.append(f"{count(report.left_out, 'less likely schedule')}, left out by --max-runs")
     if report.not_covered:
         gaps.append(f"{count(report.not_covered, 'schedule')} with a fault that found nothing to strike")
     if gaps:

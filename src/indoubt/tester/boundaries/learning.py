@@ -41,6 +41,7 @@ class Observations:
     has_asked_model: bool = False
     has_read_stdin: bool = False
     handles_sigterm: bool = False
+    writes_in_background: bool = False
     concurrent_routes: set[str] = field(default_factory=set)
     long_written_files: set[str] = field(default_factory=set)  # not all of whose writes in a row are fault points
     file_past_limit: str | None = None

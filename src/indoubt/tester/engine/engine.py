@@ -50,7 +50,7 @@ class Engine:
         self.workers = Workers(rules, self.injector, journal)
         self.performing: set[Call] = set()
         self.withheld: dict[Call, float] = {}  # calls that will get no reply, and since when
-        self._journal = journal
+        self._journal, self._rules = journal, rules
         self._late: list[Call] = []
         self._landing: set[Call] = set()
         self._behind_landing: list[Call] = []
@@ -68,7 +68,7 @@ class Engine:
         return ordered
 
     def has_faults_in_progress(self) -> bool:
-        return bool(self._late or self._outages or self.workers.copies)
+        return bool(self._late or self._outages or self.workers.copies or self.workers.spare_restarts)
 
     @property
     def awaits_rest(self) -> bool:
@@ -153,6 +153,7 @@ class Engine:
         if fault is None and call.service in self._outages:
             yield from self._fail_in_outage(worker, call)
         elif fault is None and (holder := self._holder_of_key(call)):
+            self.workers.spare_restarts += holder.worker != worker.name
             yield commands.Render(call, "in_flight", self._key_holders.pop(holder))
             yield from self._land([holder])
         elif self._looks_for_concurrency(worker, call):
@@ -239,7 +240,7 @@ class Engine:
 
     def _strike(self, worker: Worker, call: Call, fault: Fault) -> Iterator[Command]:
         entry = CATALOG[fault.kind]
-        if entry.worker == "dies" and call.type.is_local:
+        if entry.worker == "dies" and (call.type.is_local or (call.type.is_request and self._rules.kills_at_rest)):
             # Its other threads first go as far as they can, so that what the kill leaves is the same every time.
             call.fault, worker.last_call = fault, worker.last_call or call
             return

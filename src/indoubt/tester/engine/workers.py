@@ -24,11 +24,9 @@ from indoubt.tester.engine.calls import Call
 from indoubt.tester.engine.commands import Command
 from indoubt.tester.engine.injector import Injector
 from indoubt.tester.engine.journal import Journal
+from indoubt.tester.engine.patience import STALL_SECONDS, Patience, find_patience
 from indoubt.tester.faults import CATALOG
 
-# How long a copy may wait before the one that a fault holds goes on. A stall outlasts any lease.
-PATIENCE_SECONDS = 1.0
-STALL_SECONDS = 900.0
 # Before the last restart of a worker that died by itself, in case it is only waiting for a lock to go stale.
 BACKOFF_SECONDS = 3600.0
 
@@ -49,6 +47,7 @@ class RestartRules:
     jobs: frozenset[str] = frozenset()
     records_resume: bool = False
     key_lifetime: float = 0.0  # the longest, if the clock can skip it
+    kills_at_rest: bool = False  # at a call too, for an agent whose other threads write files meanwhile
     is_server: bool = False  # a second copy is then a second request to the same process
 
 
@@ -59,7 +58,6 @@ class Worker:
     name: str
     state: Literal["running", "paused", "killed", "ended"] = "running"
     step: int = 0
-    started: float = 0.0
     has_trigger: bool = False
     has_claimed: bool = False
     has_had_sigterm: bool = False
@@ -85,8 +83,9 @@ class Workers:
         self.step = sum(event.seq not in struck for event in exits)  # of the next worker
         self.current = ""  # the one that started or woke last
         self.other: Worker | None = None  # the copy that waits for its turn
-        self.patience = 0.0  # of that copy, in seconds
+        self._is_other_held = False  # by a fault, rather than having given up its turn
         self.turn = 0
+        self.spare_restarts = 0  # for a fault that costs more than one worker
         self.copies = 0  # that have been started
         self._sequel: Sequel = "finish"  # as the copies that have ended call for
         self._claimed_jobs = {event.job for event in journal.events if isinstance(event, Claim)}
@@ -102,7 +101,7 @@ class Workers:
 
     @property
     def _restarts_left(self) -> int:
-        return self._rules.restarts + 1 - (len(self.by_name) - self.step - self.copies)
+        return self._rules.restarts + self.spare_restarts + 1 - (len(self.by_name) - self.step - self.copies)
 
     def start_next(self) -> Iterator[Command]:
         name, rules = f"worker-{len(self.by_name) + 1}", self._rules
@@ -137,7 +136,7 @@ class Workers:
         self._damaged_resume = None
 
     def add(self, started: inputs.WorkerStarted) -> Iterator[Command]:
-        worker = self.by_name[started.worker] = Worker(started.worker, step=self.step, started=self._journal.now())
+        worker = self.by_name[started.worker] = Worker(started.worker, step=self.step)
         self.current = worker.name
         event = WorkerStart(started.pid, started.pause, self.step, is_copy=self.other is not None)
         self._journal.record(event, worker.name)
@@ -167,17 +166,22 @@ class Workers:
     def pause(self, worker: Worker, *, stalls: bool) -> None:
         """The other copy's turn begins when this one is at rest."""
         worker.state, worker.is_stalled = "paused", stalls
-        # The other may need as long to get this far, if the job begins with a wait.
-        head_start = 0.0 if self._rules.is_server or self.other else self._journal.now() - worker.started
-        self.patience = STALL_SECONDS if stalls else PATIENCE_SECONDS + head_start
+
+    def patience(self) -> Patience:
+        """How long the current copy may wait before the other has its turn."""
+        if self.other is None or not self._is_other_held:
+            return Patience(0.0)
+        if self.other.is_stalled:
+            return Patience(STALL_SECONDS)
+        return find_patience(self._journal.events, self.current, self.other.name)
 
     def give_turn_back(self) -> Iterator[Command]:
-        self.by_name[self.current].state, self.patience = "paused", 0.0
+        self.by_name[self.current].state = "paused"
         yield from self.hand_over(is_waiting=True)
 
     def hand_over(self, *, is_waiting: bool = False) -> Iterator[Command]:
         worker, successor = self.by_name[self.current], self.other
-        self.other, self.turn = worker, self.turn + 1
+        self.other, self.turn, self._is_other_held = worker, self.turn + 1, not is_waiting
         self._journal.record(WorkerPause(is_waiting), worker.name)
         if worker.is_stalled and not self._rules.is_server:
             yield commands.PauseWorker(worker.name)

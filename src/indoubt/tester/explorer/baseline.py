@@ -99,7 +99,7 @@ def learn_baseline(pool: Pool) -> Baseline:
     seen = clean.observations
     calibration = replace(calibration, good_results=dict(seen.tool_results), good_words=seen.tool_words)
     calls = sum(isinstance(event, Outbound | ModelRequest) for event in clean.events)
-    plan = replace(plan, calibration=calibration, usual_calls=calls)
+    plan = replace(plan, calibration=calibration, usual_calls=calls, kills_at_rest=seen.writes_in_background)
     return Baseline(plan, clean, clean_history(contract, plan, clean), notes, traits=_traits(pool, second, clean))
 
 

@@ -7,7 +7,7 @@ from indoubt.checker import grade
 from indoubt.history.events import AnyEvent
 from indoubt.history.record import History
 from indoubt.history.report import Skip
-from indoubt.history.schedule import Fingerprint, Schedule
+from indoubt.history.schedule import Fault, Fingerprint, Schedule
 from indoubt.tester.executors.local import Result, Runs
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
@@ -18,6 +18,8 @@ RANDOM_LEVELS = 3
 # Without --max-runs.
 MAX_SINGLE_FAULT_RUNS = 20_000
 DEEPER_RUNS = 2_000
+# Of those, the pairs with a fault at a file or a second copy get as many as make this many events of the clean run.
+LOCAL_PAIR_EVENTS = 5_000
 
 Progress = Callable[[int, int, int], None]  # the depth, its finished runs, and all its runs
 MakeHistory = Callable[[Schedule, list[AnyEvent], str], History]
@@ -30,7 +32,7 @@ class Exploration:
         self.skipped: Counter[Skip] = Counter()
         setup = pool.setup
         self._options, self._baseline, self._tally = setup.options, baseline, tally
-        self._history, self._progress = history, progress
+        self._history, self._progress, self._agent = history, progress, setup.contract.agent
         self._can_save = pool.can_save and setup.has_clock and baseline.plan.jumps
         self._frontier = Frontier(setup.contract, setup.options, baseline.history, baseline.traits)
         self._regressions: dict[Fingerprint, tuple[Schedule, Result]] = {}
@@ -40,13 +42,16 @@ class Exploration:
         self._run_regressions(runs)
         self.tried.add(())
         self._frontier.extend(0, self._baseline.history, [])
-        most_runs = options.max_runs or MAX_SINGLE_FAULT_RUNS
-        while self.depth < options.depth and not self.left_out:
+        most_runs, most_local = options.max_runs or MAX_SINGLE_FAULT_RUNS, None
+        is_full = False
+        while self.depth < options.depth and not is_full:
             runs_so_far = sum(self._tally.verdicts.values())
             if self.depth == 1 and options.max_runs is None:
                 most_runs = runs_so_far + DEEPER_RUNS
-            level = self._frontier.take(most_runs - runs_so_far)
-            self.left_out = level.left_out
+                most_local = LOCAL_PAIR_EVENTS // len(self._baseline.history.events)
+            level = self._frontier.take(most_runs - runs_so_far, most_local=most_local)
+            self.left_out += level.left_out
+            is_full = level.left_out > 0 and runs_so_far + len(level.schedules) >= most_runs
             self.skipped += level.skipped
             if level.left_out and not self.depth:
                 needed = runs_so_far + len(level.schedules) + level.left_out
@@ -54,7 +59,7 @@ class Exploration:
             if not level.schedules:
                 break
             self.depth += 1
-            is_last = self.depth == options.depth or self.left_out > 0
+            is_last = self.depth == options.depth or is_full
             self._run_level(runs, level, goes_on=not is_last or options.random_runs > 0)
         # Those that exploration reached were counted there, and one that no longer fires tests nothing.
         for schedule, result in self._regressions.values():
@@ -65,12 +70,19 @@ class Exploration:
             self._run_random(runs)
 
     def _run_regressions(self, runs: Runs) -> None:
-        schedules, failing = self._options.regressions, 0
+        schedules = [each for each in self._options.regressions if all(map(self._is_still_possible, each.faults))]
+        failing = 0
         for position, result in runs.run(schedules, saves=self._can_save):
             self._regressions[schedules[position].fingerprint()] = schedules[position], result
             failing += bool(grade(self._history(schedules[position], result.events, result.run_id)).violations)
         if schedules:
             self._baseline.notes.append(f"Saved failures ran first: {failing} of {len(schedules)} still fail.")
+
+    def _is_still_possible(self, fault: Fault) -> bool:
+        """The contract may have ruled it out since it was saved."""
+        if fault.event == "worker.exit":
+            return self._agent.redeliver
+        return {"overlap": self._agent.overlap, "machine_loss": self._agent.machine_loss}.get(fault.kind, True)
 
     def _run_random(self, runs: Runs) -> None:
         options, verdicts = self._options, self._tally.verdicts

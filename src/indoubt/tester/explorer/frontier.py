@@ -41,6 +41,11 @@ class _Group(NamedTuple):
     rank: int  # of the point's first variant, in the order that makes the best example
 
 
+class _Tier(NamedTuple):
+    unlikeliness: int
+    is_local: bool  # one of its faults is at a file, or a second copy. There are far more such pairs than others
+
+
 class Level(NamedTuple):
     schedules: list[Schedule]  # the likeliest first
     ranks: list[int]
@@ -63,18 +68,22 @@ class Frontier:
         keys = [] if self._prune == "none" else state_keys(history, states)
         self._parents[rank] = _Parent(history.schedule, points, keys, self._rejoining.first_call(history))
 
-    def take(self, most: int, seed: str | None = None) -> Level:
+    def take(self, most: int, seed: str | None = None, *, most_local: int | None = None) -> Level:
         """Where they do not all fit, the last likelihood that does is sampled. With a seed, all of them are."""
         skipped: Counter[Skip] = Counter()
         tiers = self._groups_by_likelihood(skipped)
         self._parents = {}
         if seed is not None:
-            tiers = {0: [group for groups in tiers.values() for group in groups]}
+            tiers = {_Tier(0, False): [group for groups in tiers.values() for group in groups]}
         chosen: dict[Fingerprint, tuple[Schedule, int]] = {}
         left_out = 0
-        for _, groups in sorted(tiers.items()):
+        local_room = most if most_local is None else most_local
+        for tier, groups in sorted(tiers.items()):
             starts = [0, *itertools.accumulate(len(group.picks) for group in groups)]
             total, room = starts[-1], max(0, most - len(chosen))
+            if tier.is_local:
+                room = min(room, local_room)
+                local_room -= min(room, total)
             numbers = range(total) if total <= room else sorted(random.Random(seed or "").sample(range(total), room))
             left_out += total - len(numbers)
             for number in numbers:
@@ -86,15 +95,17 @@ class Frontier:
                 chosen.setdefault(schedule.fingerprint(), (schedule, group.rank + pick))
         return Level([each for each, _ in chosen.values()], [rank for _, rank in chosen.values()], left_out, skipped)
 
-    def _groups_by_likelihood(self, skipped: Counter[Skip]) -> dict[int, list[_Group]]:
-        tiers: dict[int, list[_Group]] = defaultdict(list)
+    def _groups_by_likelihood(self, skipped: Counter[Skip]) -> dict[_Tier, list[_Group]]:
+        tiers: dict[_Tier, list[_Group]] = defaultdict(list)
         rank = 0
         for _, parent in sorted(self._parents.items()):
             known_after = min((length for length, key in parent.states if key in self._states), default=None)
             self._states.update(key for _, key in parent.states)
             base = sum(_unlikeliness(_point_of(fault), fault.kind, fault.phase) for fault in parent.schedule.faults)
+            has_local = any(_is_local(fault, fault.kind) for fault in parent.schedule.faults)
             for point in parent.points:
-                has_rejoined = point.is_call and parent.rejoined is not None and point.seq >= parent.rejoined
+                is_on_path = point.is_call or point.address.event.startswith("file.")
+                has_rejoined = is_on_path and parent.rejoined is not None and point.seq >= parent.rejoined
                 if known_after is not None and point.seq > known_after:
                     skipped["same_state"] += len(point.variants)
                 elif has_rejoined and self._prune == "likely":
@@ -104,7 +115,8 @@ class Frontier:
                     for pick, variant in enumerate(point.variants):
                         if parent.schedule.faults or self._is_own(point, pick, len(parent.points)):
                             own = _unlikeliness(point, variant["kind"], variant.get("phase"))
-                            picks[base + own + (_REJOINED if has_rejoined else 0)].append(pick)
+                            is_local = has_local or _is_local(point.address, variant["kind"])
+                            picks[_Tier(base + own + (_REJOINED if has_rejoined else 0), is_local)].append(pick)
                     for tier, each in picks.items():
                         tiers[tier].append(_Group(parent.schedule, point.address, point.variants, each, rank))
                 rank += len(point.variants)
@@ -126,6 +138,10 @@ def _unlikeliness(point: FaultPoint, kind: FaultKind, phase: Phase | None) -> in
     if point.address.effect is not None:
         return int(not leaves_doubt(kind, phase)) + CATALOG[kind].rarity
     return (2 if point.is_call and not point.is_lookup else 1) + CATALOG[kind].rarity
+
+
+def _is_local(address: Fault, kind: FaultKind) -> bool:
+    return address.event.startswith("file.") or CATALOG[kind].worker in ("gives_way", "is_overtaken")
 
 
 def _point_of(fault: Fault) -> FaultPoint:

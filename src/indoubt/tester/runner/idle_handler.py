@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
+from indoubt.tester.engine.patience import Patience
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.sandbox.idleness import Snapshot, count_runs, is_asleep, take_snapshot
@@ -24,6 +25,14 @@ _TURN = "turn"
 _Seen = TypeVar("_Seen")
 
 
+class _Wait(NamedTuple):
+    """Of the copy that has the turn."""
+
+    steps: int
+    since: float
+    real_since: float
+
+
 class IdleHandler:
     """Waits for one run's next event."""
 
@@ -37,7 +46,7 @@ class IdleHandler:
         jumps: bool,
         proves: bool,
         held_threads: Collection[int],
-        is_database_locked: Callable[[], bool],
+        may_wait_for_lock: Callable[[], bool],
         dispatch: Callable[[inputs.Input], None],
         on_sleep: Callable[[bool], None],
     ) -> None:
@@ -52,9 +61,9 @@ class IdleHandler:
         self._look_seconds = _FIRST_LOOK_SECONDS
         self._idle_since: tuple[Snapshot, float] | None = None
         self._jumped_at = 0.0
-        self._held_threads, self._is_database_locked = held_threads, is_database_locked
+        self._held_threads, self._may_wait_for_lock = held_threads, may_wait_for_lock
         self._turn = 0
-        self._waiting_since: tuple[float, float] | None = None  # in this turn, on the run's clock and in real time
+        self._wait: _Wait | None = None
 
     def wait_for_rest(self) -> None:
         """Until every thread is asleep, with or without a timer. The clock does not jump meanwhile."""
@@ -68,10 +77,9 @@ class IdleHandler:
         """Serve one round of events, or let time pass. True if the worker would wait for ever."""
         workers = self._engine.workers
         if workers.turn != self._turn:
-            self._turn, self._waiting_since = workers.turn, None
+            self._turn, self._wait = workers.turn, None
             self._clock.remove_timer(_TURN)
-        waking = self._clock.first_waking()
-        due = min((time for time in (waking, self._engine.next_settling(), deadline) if time is not None), default=None)
+        waking, due = self._clock.first_waking(), self._next_due(deadline)
         may_skip = (waking is not None and self._jumps) or (bool(self._engine.withheld) and self._proves)
         seconds = self._look_seconds if may_skip or workers.is_other_ready else _LAST_LOOK_SECONDS
         was_busy = self._reactor.poll(seconds if due is None else min(seconds, max(0, due - self._clock.now())))
@@ -87,6 +95,7 @@ class IdleHandler:
         if workers.is_other_ready and not self._keeps_turn():
             return False
         self._cut_off_real_waits()
+        waking, due = self._clock.first_waking(), self._next_due(deadline)
         if not self._proves or (waking is not None and not self._jumps) or not (snapshot := self._find_idleness()):
             self._idle_since = None
             return False
@@ -101,19 +110,22 @@ class IdleHandler:
         self._look_seconds = _FIRST_LOOK_SECONDS
         return False
 
+    def _next_due(self, deadline: float | None) -> float | None:
+        times = (self._clock.first_waking(), self._engine.next_settling(), deadline)
+        return min((time for time in times if time is not None), default=None)
+
     def _keeps_turn(self) -> bool:
         """Whether the current copy is waiting, and the clock may go on before the other has its turn."""
         if not self._is_at_rest():
             return False
-        # SQLite waits for a lock in real time, and not for long.
-        patience = 0.0 if self._is_database_locked() else self._engine.workers.patience
-        if self._waiting_since is None and patience:
-            self._waiting_since = self._clock.now(), time.monotonic()
-            self._clock.set_timer(_TURN, patience)
-            return False
-        if patience and self._waiting_since is not None:
-            on_clock, in_real_time = self._waiting_since
-            if self._clock.now() < on_clock + patience and time.monotonic() < in_real_time + MAX_REAL_TURN_SECONDS:
+        # No time that passes would free the lock, and SQLite would soon give up on it.
+        patience = Patience(0.0) if self._may_wait_for_lock() else self._engine.workers.patience()
+        if patience.seconds:
+            if self._wait is None or self._wait.steps != patience.steps:
+                self._wait = _Wait(patience.steps, self._clock.now(), time.monotonic())
+            seconds_left = self._wait.since + patience.seconds - self._clock.now()
+            if seconds_left > 0 and time.monotonic() < self._wait.real_since + MAX_REAL_TURN_SECONDS:
+                self._clock.set_timer(_TURN, seconds_left)
                 return True
         self._dispatch(inputs.WorkerWaits())
         self._look_seconds = _FIRST_LOOK_SECONDS

@@ -23,6 +23,7 @@ class Plan:
     run_id: str | None = None  # a new one by default
     hidden: tuple[str, ...] = ()  # patterns of files that it starts without, beyond the contract's
     finds_concurrency: bool = False
+    kills_at_rest: bool = False
     usual_calls: int = 0  # in a clean run
     stops_idle_server: bool = False  # one that listens, and has no trigger to give it a job
 

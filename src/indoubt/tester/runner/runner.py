@@ -140,6 +140,7 @@ class Runner:
             jobs=frozenset(contract.jobs),
             records_resume=contract.workflow is not None or bool(contract.longest_key_lifetime),
             key_lifetime=0.0 if self._setup.options.cold else contract.longest_key_lifetime,
+            kills_at_rest=plan.kills_at_rest,
             is_server=contract.agent.trigger is not None,
         )
 
@@ -196,7 +197,7 @@ class Runner:
             jumps=self._plan.jumps and proves,
             proves=proves,
             held_threads=self._files.held_threads,
-            is_database_locked=self._files.is_database_locked,
+            may_wait_for_lock=self._files.may_wait_for_lock,
             dispatch=self._dispatch,
             on_sleep=partial(self._host.note_sleep, sandbox),
         )

@@ -22,6 +22,7 @@ from indoubt.tester.sandbox.supervisor import Trap
 
 MAX_FILE_POINTS = 2_000  # for one worker
 MAX_WRITES_IN_A_ROW = 16  # to one file. Any more only make a half-written file longer
+_RETRIES_OF_A_FLUSH = 3
 
 FILE_WRITE = CallType("file.write", frozenset({"full_disk"}), is_request=False, can_commit=False, is_local=True)
 FILE_LOCK = CallType("file.lock", frozenset(), is_request=False, can_commit=False, is_local=True)
@@ -33,13 +34,14 @@ class FileCaller:
 
     trap: Trap
     operation: Operation
-    held_threads: set[int]
+    boundary: "FilesBoundary"
 
     def deliver(self, response: int) -> None:
-        self.held_threads.discard(self.trap.pid)
+        self.boundary.held_threads.discard(self.trap.pid)
         self.trap.answer(response)
 
     def render(self, call: Call, sees: Sees, fault: Fault) -> None:
+        self.boundary.note_full_disk(self.operation.path)
         self.deliver(errno.ENOSPC)
 
     def withhold(self, on_hangup: Callable[[], None]) -> None:
@@ -67,26 +69,35 @@ class FilesBoundary(Boundary):
         self.arrived: deque[FileCaller] = deque()
         self.held_threads: set[int] = set()
         self.can_lose_machine = False
+        self._full: list[tuple[str, int]] = []  # for each write that is yet to fail: its file, and the events so far
         # The tester has that one open too, and would wait for ever for a worker that is held with its lock.
         ledger = (context.contract.workflow or Workflow()).ledger
         own = [ledger.replace("{run_id}", context.run_id).removeprefix("./") + "*"] if ledger else []
         self._operations = Operations(context.workspace, [*context.contract.agent.ignore_writes, *own])
         self.end_worker()
 
-    def is_database_locked(self) -> bool:
-        return self._databases.is_any_locked()
+    def may_wait_for_lock(self) -> bool:
+        """Whether that is the likely reason for a worker to be asleep."""
+        events = len(self.context.journal.events)
+        return self._databases.is_any_locked() or (
+            self._lock_asked_at is not None and events <= self._lock_asked_at + 1
+        )
 
     def take(self, trap: Trap, *, is_fault_point: bool) -> None:
         """A call that is held joins `arrived`. This may be called from anywhere, so it submits nothing itself."""
         with suppress(OSError, struct.error):  # the kernel will refuse it, or the caller is gone
             if (operation := self._read(trap)) is None:
                 return
+            if self._is_still_full(operation):
+                trap.is_held = True
+                trap.answer(errno.ENOSPC)
+                return
             if not is_fault_point or self._is_past_limit(operation):
                 self._note(operation, trap)
                 return
             trap.is_held = True
             self.held_threads.add(trap.pid)
-            self.arrived.append(FileCaller(trap, operation, self.held_threads))
+            self.arrived.append(FileCaller(trap, operation, self))
 
     def open(self, caller: FileCaller) -> Call:
         operation, name_of = caller.operation, self._operations.name_of
@@ -102,6 +113,9 @@ class FilesBoundary(Boundary):
             self._note(call.request.operation, call.request.trap)
         done(Answer(0))
 
+    def note_full_disk(self, path: str) -> None:
+        self._full = [(path, len(self.context.journal.events))] * _RETRIES_OF_A_FLUSH
+
     def lose_unsynced(self) -> None:
         self._unsynced.lose()
 
@@ -111,6 +125,8 @@ class FilesBoundary(Boundary):
         self._databases, self._states = Databases(), FileStates(self.context.workspace)
         self._unsynced = Unsynced(self.context.workspace)
         self._points = 0
+        self._full = []
+        self._lock_asked_at: int | None = None  # how many events there were, if that was the last operation
         self._looked_at: int | None = None  # how many events there were at the last write
         self._row: tuple[str, int, int] = "", 0, 0  # the file, its writes, and the events that there will be
 
@@ -118,6 +134,7 @@ class FilesBoundary(Boundary):
         operation = self._operations.read(trap)
         if operation is None:
             return None
+        self._lock_asked_at = len(self.context.journal.events) if operation.kind == "lock" else None
         if database := self._databases.find(operation):
             # SQLite's journals are left alone, so a commit that it has synced is never rolled back.
             if self.can_lose_machine and database[1] in ("", "wal") and operation.kind in ("write", "truncate", "sync"):
@@ -131,17 +148,22 @@ class FilesBoundary(Boundary):
 
     def _note(self, operation: Operation, trap: Trap) -> None:
         if operation.kind == "lock":
-            self._databases.note_lock(operation.path, trap.pid)
+            self._databases.note_lock(operation, trap.pid)
             return
         self._states.note_change(operation)
         if self.can_lose_machine and operation.kind != "commit":
             self._unsynced.note(operation)
 
+    def _is_still_full(self, operation: Operation) -> bool:
+        """A buffered file flushes again as it is closed, and a real disk would not have room by then."""
+        expected = self._full.pop() if self._full else None
+        return operation.kind == "write" and expected == (operation.path, len(self.context.journal.events))
+
     def _is_past_limit(self, operation: Operation) -> bool:
         observations, events = self.context.observations, len(self.context.journal.events)
         path, writes, expected_events = self._row
         writes = writes + 1 if (operation.kind, operation.path, events) == ("write", path, expected_events) else 0
-        if writes >= MAX_WRITES_IN_A_ROW:
+        if writes > MAX_WRITES_IN_A_ROW:
             observations.long_written_files.add(self._operations.name_of(path) or "")
             return True
         self._row = operation.path, writes, events + 1
@@ -157,6 +179,7 @@ class FilesBoundary(Boundary):
         self._looked_at = len(events)
         # Whether another thread's write comes before a call or after it is a matter of timing.
         if not is_first and not trap.is_main_thread:
+            self.context.observations.writes_in_background = True
             self._states.forget_seen()
             return self._states.is_seen(follows_call=False)
         return self._states.is_seen(follows_call=is_first or has_called)

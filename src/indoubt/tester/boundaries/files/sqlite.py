@@ -38,6 +38,8 @@ class Databases:
         return (operation.path, "") if is_on_content and operation.path in self._known else None
 
     def translate(self, operation: Operation, trap: Trap, database: str, companion: str) -> Operation | None:
+        if operation.kind == "lock" and not companion and operation.lock_bytes.start not in _LOCK_BYTES:
+            return operation  # the program's own, on the same file
         if operation.kind in ("lock", "unlock"):
             return self._lock(operation, trap, database, _WAL_WRITE_BYTE if companion else _RESERVED_BYTE)
         if operation.kind != "write":
@@ -51,10 +53,10 @@ class Databases:
             return Operation("commit", database)
         return None
 
-    def note_lock(self, database: str, thread: int) -> None:
-        """Call when a request for the write lock goes on."""
-        if database in self._known and not self._is_taken(database):
-            self._writers[database] = thread, os.getpgid(thread)
+    def note_lock(self, operation: Operation, thread: int) -> None:
+        """Call when a request for a lock goes on."""
+        if operation.lock_bytes == _LOCK_BYTES and not self._is_taken(operation.path):
+            self._writers[operation.path] = thread, os.getpgid(thread)
 
     def _lock(self, operation: Operation, trap: Trap, database: str, write_byte: int) -> Operation | None:
         if operation.lock_bytes and write_byte not in operation.lock_bytes:
@@ -70,7 +72,7 @@ class Databases:
             return None
         if write_byte == _RESERVED_BYTE:
             self._in_transaction.add(database)
-        return Operation("lock", database)
+        return Operation("lock", database, lock_bytes=_LOCK_BYTES)
 
     def _is_taken(self, database: str) -> bool:
         return database in self._writers and os.path.exists(f"/proc/{self._writers[database][0]}")
