@@ -30,6 +30,10 @@ class _Parent(NamedTuple):
     states: list[tuple[int, bytes]]
     rejoined: int | None
 
+    @property
+    def has_local(self) -> bool:
+        return any(_is_local(fault, fault.kind) for fault in self.schedule.faults)
+
 
 class _Group(NamedTuple):
     """Faults at one point that are equally likely to find something."""
@@ -98,11 +102,11 @@ class Frontier:
     def _groups_by_likelihood(self, skipped: Counter[Skip]) -> dict[_Tier, list[_Group]]:
         tiers: dict[_Tier, list[_Group]] = defaultdict(list)
         rank = 0
-        for _, parent in sorted(self._parents.items()):
+        # Only the first to reach a state goes on from it, so those with the larger budget come first.
+        for _, parent in sorted(self._parents.items(), key=lambda each: (each[1].has_local, each[0])):
             known_after = min((length for length, key in parent.states if key in self._states), default=None)
             self._states.update(key for _, key in parent.states)
             base = sum(_unlikeliness(_point_of(fault), fault.kind, fault.phase) for fault in parent.schedule.faults)
-            has_local = any(_is_local(fault, fault.kind) for fault in parent.schedule.faults)
             for point in parent.points:
                 is_on_path = point.is_call or point.address.event.startswith("file.")
                 has_rejoined = is_on_path and parent.rejoined is not None and point.seq >= parent.rejoined
@@ -115,7 +119,7 @@ class Frontier:
                     for pick, variant in enumerate(point.variants):
                         if parent.schedule.faults or self._is_own(point, pick, len(parent.points)):
                             own = _unlikeliness(point, variant["kind"], variant.get("phase"))
-                            is_local = has_local or _is_local(point.address, variant["kind"])
+                            is_local = parent.has_local or _is_local(point.address, variant["kind"])
                             picks[_Tier(base + own + (_REJOINED if has_rejoined else 0), is_local)].append(pick)
                     for tier, each in picks.items():
                         tiers[tier].append(_Group(parent.schedule, point.address, point.variants, each, rank))
