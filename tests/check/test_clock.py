@@ -13,7 +13,7 @@ from support import REFUND, SPECIMENS, TIMEOUT_BEFORE, WAITS
 
 from indoubt.history.record import History
 from indoubt.history.schedule import Fault, Schedule
-from indoubt.history.timeline import normalise
+from indoubt.history.timeline import by_strand, normalise
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import learn_baseline
 from indoubt.tester.inputs.contract_file import load_contract
@@ -137,5 +137,6 @@ def test_a_schedule_gives_the_same_history_50_times_with_all_cores_busy(name):
         for spinner in spinners:
             spinner.kill()
             spinner.wait()
-    assert list(Counter(repr(normalise(msgspec.to_builtins(history.events))) for history in histories).values()) == [50]
+    timelines = (normalise(by_strand(msgspec.to_builtins(history.events))) for history in histories)
+    assert list(Counter(map(repr, timelines)).values()) == [50]
     assert sum(event.name == "fault" for event in histories[0].events) == 2

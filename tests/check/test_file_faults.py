@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ENVIRONMENT, REFUND, ROOT, indoubt, need
+from support import CRASH_AFTER, ENVIRONMENT, REFUND, ROOT, indoubt, need
 
 ONE_COPY = "overlap = false"
 LOOKUP = REFUND + 'lookup = "GET /refunds"\n'
@@ -128,6 +128,19 @@ def test_a_lock_that_goes_stale_is_no_crash_loop(project):
     os.unlink("lock")
     """
     assert project.write(source, agent=ONE_COPY).check("--faults", "crash")["verdict"] == "recovered"
+
+
+@pytest.mark.parametrize(
+    ("is_stale", "stamp", "verdict"),
+    [
+        ('[ -n "$(find lock -mmin +10)" ]', "", "recovered"),
+        ("false", "", "unrecoverable"),
+        ("[ $(($(date +%s) - $(cat lock))) -gt 600 ]", "date +%s", "contained_failure"),
+    ],
+)
+def test_a_lock_goes_stale_without_the_virtual_clock_too(project, is_stale, stamp, verdict):
+    script = f"if [ -e lock ] && ! {is_stale}; then exit 1; fi; {stamp} > lock; python agent.py; rm lock"
+    assert project.write("post(key='k')", command=["sh", "-c", script]).run(CRASH_AFTER)["verdict"] == verdict
 
 
 def test_a_kill_between_two_commits_is_found_and_one_transaction_cures_it(project):

@@ -166,7 +166,7 @@ def test_a_channel_that_the_agent_looks_for_by_name_exists(project):
         call("chat.postMessage", f"channel={channel}&text=Hi")
     """
     assert project.draft(source).tables["services"]["slack"]["existing"] == {"channel": [{"name": "ops"}]}
-    assert project.check().codes == {"DUPLICATE_EFFECT"}
+    assert project.check().codes == {"DUPLICATE_EFFECT", "FALSE_SUCCESS"}  # it never reads Slack's "ok"
 
 
 def test_a_made_up_object_does_not_hide_the_real_trouble(project):

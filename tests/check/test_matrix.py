@@ -27,7 +27,8 @@ def at(event, kind, ordinal=1, **more):
 TOOL = """
 def refund(key):
     return post(key=key)
-CLASSES = {PermissionError: "denial", TimeoutError: "timeout", ValueError: "invalid_output", ConnectionError: "error"}
+from urllib.error import URLError
+CLASSES = {PermissionError: "denial", TimeoutError: "timeout", ValueError: "invalid_output", URLError: "error"}
 for attempt in range(3):
     try:
         if not isinstance(refund("k"), dict):
@@ -356,7 +357,7 @@ def test_every_wire_fault_of_the_matrix_is_explored_and_the_ledger_survives_them
     tables = LOOKUP + f'max_attempts = 4\n[workflow]\nledger = "effects.db"\nfaults = {faults}'
     source = LEDGER.format(options="replay_safe=True, max_attempts=4, reconcile=find", key="current().key")
     source = source.replace("import InDoubt", "import Denied, InDoubt") + "except Denied:\n    say('revoked')"
-    result = project.write(source, tables=tables).check(depth=2)
+    result = project.write(source, tables=tables).check("--max-runs", 400, depth=2)
     assert (result.codes, result.doubts) == (set(), "")
     kinds = {name.split()[1] for name in result["fault_matrix"]}
     assert {"revoke", "pause", "outage", "exhaustion", "refusal", "in_flight", "stale_read"} <= kinds

@@ -9,9 +9,10 @@ def stories(result):
     return [(finding["code"], finding["effect"], finding["schedule"]) for finding in result["findings"]]
 
 
-def check_each_way(project, *ways, **options):
+def check_each_way(project, *ways, kinds="reset,timeout,error,late_commit", **options):
     need_namespaces()
-    return [project.check("--prune", way, "--out", way, "--max-runs", 9000, depth=2, **options) for way in ways]
+    words = ["--max-runs", 9000, *(["--faults", kinds] if kinds else [])]
+    return [project.check("--prune", way, "--out", way, *words, depth=2, **options) for way in ways]
 
 
 def pytest_generate_tests(metafunc):
@@ -20,8 +21,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("name", every if metafunc.config.getoption("--full") else QUICK)
 
 
-def test_pruning_keeps_a_specimens_codes(project, name):
-    whole, sound, likely = check_each_way(project, "none", "sound", "likely", path=SPECIMENS / name)
+def test_pruning_keeps_a_specimens_codes(project, name, full):
+    kinds = None if full else "crash,error"
+    whole, sound, likely = check_each_way(project, "none", "sound", "likely", kinds=kinds, path=SPECIMENS / name)
     print(name, whole["runs"], sound["runs"], likely["runs"])
     assert (whole.codes, whole["left_out"]) == (sound.codes, 0)
     assert whole.codes == likely.codes
@@ -74,5 +76,7 @@ def test_only_sound_pruning_finds_what_an_agent_remembers(project):
 def test_a_small_budget_goes_to_the_writes_and_the_summary_says_what_was_skipped(project):
     need_namespaces()
     assert project.write(READ * 30 + "post()").check("--max-runs", 7).codes == {"DUPLICATE_EFFECT"}
-    summary = indoubt("check", project.write(READ + "post(key='k')").folder, cwd=project.root).stdout
+    summary = indoubt(
+        "check", project.write(READ + "post(key='k')").folder, "--faults", "crash,reset", cwd=project.root
+    ).stdout
     assert "schedules: they go on from the same files and service state as others" in summary

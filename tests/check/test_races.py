@@ -199,6 +199,40 @@ def test_a_server_gets_two_requests(project, kind, guard, codes):
     assert len({event["pid"] for event in result.events("worker.start")}) == 1
 
 
+BACKGROUND = """
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+def work():
+    if {is_new}:
+        open("sent", "w").close()
+        time.sleep({seconds})
+        post()
+        {report}
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_response({status}); self.send_header("Content-Length", "0"); self.end_headers()
+        threading.Thread(target=work).start()
+seen = {{}}
+ThreadingHTTPServer(("127.0.0.1", 18431), Handler).serve_forever()
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_new", "codes"),
+    [("not os.path.exists('sent')", {"DUPLICATE_EFFECT"}), ("seen.setdefault(1, me := object()) is me", set())],
+)
+def test_a_background_task_is_seen_out_and_a_repeat_may_be_dropped_in_silence(project, is_new, codes):
+    source = BACKGROUND.format(is_new=is_new, seconds=5, report="say('committed')", status=202)
+    result = project.write(source, agent=TRIGGER).check(*OVERLAP)
+    assert (result.codes, result.doubts, result["runs"]) == (codes, "", 3)
+
+
+def test_a_kill_after_a_servers_200_brings_no_second_delivery(project):
+    project.write(BACKGROUND.format(is_new=True, seconds=0, report="", status=200), agent=TRIGGER)
+    for event in ("file.write", "http.request"):
+        assert project.run(at("crash", event, phase="before")).codes == {"FALSE_SUCCESS"}
+
+
 @pytest.mark.parametrize("language", IN_EACH_LANGUAGE)
 @pytest.mark.parametrize("is_safe", [0, 1])
 @pytest.mark.slow

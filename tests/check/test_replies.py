@@ -88,7 +88,7 @@ def test_a_token_stays_expired_until_another_is_fetched(project):
         try: sys.exit(not urlopen(Request(os.environ["SHOP_URL"] + "/refunds", b'{"order": 1}', headers), timeout=9))
         except OSError as error:
             assert error.code == 401
-            token = log_in() if REFRESHES else token
+            token = [token, log_in()][REFRESHES]
     """
     tables = UNKEYED.replace("[effects", 'reads = ["POST /oauth/token"]\n[effects')
     for refreshes, codes in ((True, set()), (False, {"FALSE_SUCCESS"})):

@@ -64,8 +64,8 @@ def test_exit_0_after_sigterm_is_no_claim():
     assert outcome(*events, WorkerExit(0)) == ("unrecoverable", "FALSE_CERTAINTY")
 
 
-def loop(*life, before=KILLED, times=2, **terms):
-    lives = [event for number in range(times) for event in (start(101 + number), *life)]
+def loop(*life, before=KILLED, times=2, pause=3600, **terms):
+    lives = [event for number in range(times) for event in (start(101 + number, pause=pause), *life)]
     return violations(*before, *lives, **{"ending": "no_restarts_left"} | terms)
 
 
@@ -93,6 +93,11 @@ def test_any_failure_without_a_word_is_a_death(exit_):
 )
 def test_a_worker_that_reports_or_meets_a_saved_error_has_not_died(life):
     assert loop(*life) == []
+
+
+def test_an_exit_on_purpose_is_a_loop_only_if_a_lock_has_had_time_to_go_stale():
+    assert loop(WorkerExit(1), pause=1) == loop(WorkerExit(1, "Error"), pause=1) == []
+    assert len(loop(WorkerExit(1))) == len(loop(WorkerExit(1, "SyntaxError"), pause=1)) == 1
 
 
 def test_a_fault_that_lasts_or_whose_own_error_is_replayed_has_not_passed():

@@ -24,17 +24,19 @@ TRY_AGAIN = 75  # EX_TEMPFAIL, the exit code by which a program asks to be start
 _DEATHS_IN_A_LOOP = 2  # one may have been the worker's own way of clearing up
 _STORM_WINDOW = 100
 _SERVER_ERROR = 500
+_LOCKS_LIFETIME_SECONDS = 3600
+_ON_PURPOSE = (None, "Error", "Exception", "RuntimeError")
 
 
 def find_crash_loop(events: list[AnyEvent], end: RunEnd) -> Iterator[Violation]:
     """For a run none of whose faults lasts."""
     deaths: list[WorkerExit] = []
-    is_excused = has_had_fault = False
+    is_excused = has_had_fault = has_waited = False
     faults_own_error: str | None = None  # a durable workflow saves it as the job's result, and raises it again
     for event in events:
         match event:
             case WorkerStart(is_subgraph=False):
-                is_excused = event.is_copy
+                is_excused, has_waited = event.is_copy, event.pause >= _LOCKS_LIFETIME_SECONDS
             case FaultFired():
                 is_excused = has_had_fault = True
             case Claim() | WorkerPause() | WorkerWake():
@@ -47,8 +49,11 @@ def find_crash_loop(events: list[AnyEvent], end: RunEnd) -> Iterator[Violation]:
                 deaths.append(event)
             case WorkerExit() | WorkerKill():
                 deaths.clear()
-    if end.reason == "no_restarts_left" and len(deaths) >= _DEATHS_IN_A_LOOP:
-        last = deaths[-1]
+    if end.reason != "no_restarts_left" or len(deaths) < _DEATHS_IN_A_LOOP:
+        return
+    last = deaths[-1]
+    # One that stops on purpose may have found a lock, and would go on once that is stale.
+    if has_waited or not (last.code == 1 and last.error in _ON_PURPOSE):
         message = f"the faults had passed, and at every restart {describe_exit(last)}"
         yield Violation(code="CRASH_LOOP", message=message, seq=last.seq)
 

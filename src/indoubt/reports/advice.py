@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from indoubt.common.sdk_retries import RETRYING_SDKS
 from indoubt.common.text import one_line
-from indoubt.history.events import FaultFired, FileWrite, HttpRequest, Outbound
+from indoubt.history.events import FaultFired, FileWrite, HttpRequest, Outbound, Reply
 from indoubt.history.record import EffectTerms
 from indoubt.history.report import LEDGER_MENDS, Code, Finding
 
@@ -53,7 +53,7 @@ _KEY_FIX = (
 _FALLBACK_FIX = "An error does not mean that nothing happened. Fall back only after a definite refusal."
 _RENAME_FIX = (
     "A kill left {path} half written. Write to a temporary file in the same folder, sync it, and rename it over the "
-    "old one."
+    "old one. If it is a lock, use flock instead, which a dead worker cannot leave behind."
 )
 _TRANSACTION_FIX = (
     "A kill fell between two changes that belong together. Make them one: one SQLite transaction, or one file that is "
@@ -61,11 +61,22 @@ _TRANSACTION_FIX = (
 )
 _DISK_FIX = "A write to {path} failed. No local error may undo the record of a call, or pass for success."
 _SYNC_FIX = "The record had not reached the disk. Sync the file, and its folder after a rename, before acting on it."
-_SIGTERM_FIX = "A call that is in flight at SIGTERM may still land. Let it finish, or leave it on record as unknown."
+_SIGTERM_FIX = (
+    "At SIGTERM, let a call in flight finish or leave it on record as unknown, and claim nothing for the work that "
+    "was left undone."
+)
 _LOCK_FIX = (
     "Two copies of the job ran at once. Hold a lock, such as flock, from the check to the write; or claim the job in "
     "one step, such as an INSERT under a unique key, and go on only if that succeeds."
 )
+_REPLY_FIXES = {
+    "refusal": "This service can refuse inside a 200, so read the body too.",
+    "batch_failure": "A batch can partly fail inside a 200. Send its failed entries again, and only those.",
+    "slow_write": "A 409 means that the first attempt is still in flight. Wait, and ask again under the same key.",
+    "token_expiry": "On a 401, fetch a new token, and send the request again with that one.",
+    "stale_read": "A search lags behind writes. Look the record up in a list, or by its id.",
+    "older_pages": "What you look for may be on a later page, so follow them all.",
+}
 _NO_OVERLAP = "If only one copy can ever run, promise that under [agent]:\n  overlap = false"
 
 EXIT_CODE_NOTE = (
@@ -96,6 +107,10 @@ def _fixes_for_faults(finding: Finding) -> Iterator[str]:
             yield _LOCK_FIX
         elif fault.kind == "sigterm":
             yield _SIGTERM_FIX
+        elif fault.kind in _REPLY_FIXES:
+            yield _REPLY_FIXES[fault.kind]
+        elif any(isinstance(event, Reply) and event.is_bare and event.request == target.seq for event in events):
+            yield "A 503 with no Retry-After may come from a gateway, after the write was applied."
         elif fault.kind == "machine_loss":
             yield _SYNC_FIX
         elif isinstance(target, FileWrite) and fault.kind == "disk_full":

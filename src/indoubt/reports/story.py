@@ -175,7 +175,9 @@ def describe_event(event: AnyEvent, history: History) -> str:
                 return "returns garbage"
             if isinstance(request, ToolCall):
                 return "returns" if event.status < 300 else "returns an error"
-            return f"answers {event.status}"
+            if event.is_bare:
+                return f"answers {event.status}, with no Retry-After"
+            return f"answers {event.status}" + (", and refuses" if event.refuses else "")
         case ModelRequest():
             return "asks the model"
         case ModelReply(action="refuse"):

@@ -35,6 +35,7 @@ class StartWorker(Struct, frozen=True):
     pause: float
     step: int = 0
     copy_of: str | None = None  # the worker that is still at the same job
+    backs_off: bool = False  # the last one died by itself, perhaps only because a lock has yet to go stale
 
 
 class KillWorker(Struct, frozen=True):

@@ -27,9 +27,6 @@ from indoubt.tester.engine.journal import Journal
 from indoubt.tester.engine.patience import STALL_SECONDS, Patience, find_patience
 from indoubt.tester.faults import CATALOG
 
-# Before the last restart of a worker that died by itself, in case it is only waiting for a lock to go stale.
-BACKOFF_SECONDS = 3600.0
-
 _SIGKILL = 9
 _TRY_AGAIN = 75
 
@@ -112,8 +109,7 @@ class Workers:
             )
             return
         pause = rules.seconds if self.by_name else 0.0
-        if pause and self._restarts_left == 1 and self._has_died_by_itself():
-            pause += BACKOFF_SECONDS
+        backs_off = bool(self.by_name) and self._restarts_left == 1 and self._has_died_by_itself()
         if self.by_name and rules.records_resume:
             event = self._journal.record(WorkerResume(), "runner")
             fault = self._injector.fault_at(event)
@@ -127,7 +123,7 @@ class Workers:
             elif also == "outlasts_keys" and rules.key_lifetime:
                 self._injector.fire(event)
                 pause += rules.key_lifetime
-        yield commands.StartWorker(name, pause, self.step)
+        yield commands.StartWorker(name, pause, self.step, backs_off=backs_off)
 
     def note_damage(self) -> None:
         """Only now does the fault count as fired: one that changed nothing accuses nobody."""
@@ -167,12 +163,14 @@ class Workers:
         """The other copy's turn begins when this one is at rest."""
         worker.state, worker.is_stalled = "paused", stalls
 
-    def patience(self) -> Patience:
+    def patience(self, *, waits_for_lock: bool = False) -> Patience:
         """How long the current copy may wait before the other has its turn."""
         if self.other is None or not self._is_other_held:
             return Patience(0.0)
         if self.other.is_stalled:
             return Patience(STALL_SECONDS)
+        if waits_for_lock:  # no time that passes would free it, and SQLite would soon give up
+            return Patience(0.0)
         return find_patience(self._journal.events, self.current, self.other.name)
 
     def give_turn_back(self) -> Iterator[Command]:
@@ -191,6 +189,7 @@ class Workers:
             yield from self._wake(successor)
 
     def end(self, worker: Worker, ended: inputs.WorkerEnded) -> Iterator[Command]:
+        has_lost_server = self._rules.is_server and (worker.state == "killed" or not ended.has_finished_job)
         was_killed = worker.state == "killed" and not ended.has_finished_job
         worker.state = "ended"
         if was_killed:
@@ -203,7 +202,7 @@ class Workers:
         if self.other is not None:
             other, self.other, self.turn = self.other, None, self.turn + 1
             yield from self._wake(other)
-            if worker.takes_machine or (self._rules.is_server and not ended.has_finished_job):
+            if worker.takes_machine or has_lost_server:
                 other.held.clear()
                 yield from self.kill(other)
             return

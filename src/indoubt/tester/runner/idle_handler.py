@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 
 from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
-from indoubt.tester.engine.patience import Patience
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.sandbox.idleness import Snapshot, count_runs, is_asleep, take_snapshot
@@ -118,8 +117,7 @@ class IdleHandler:
         """Whether the current copy is waiting, and the clock may go on before the other has its turn."""
         if not self._is_at_rest():
             return False
-        # No time that passes would free the lock, and SQLite would soon give up on it.
-        patience = Patience(0.0) if self._may_wait_for_lock() else self._engine.workers.patience()
+        patience = self._engine.workers.patience(waits_for_lock=self._may_wait_for_lock())
         if patience.seconds:
             if self._wait is None or self._wait.steps != patience.steps:
                 self._wait = _Wait(patience.steps, self._clock.now(), time.monotonic())

@@ -9,7 +9,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Protocol
 
-from indoubt.history.events import RunEnd, ToolCall, WorkerTrigger
+from msgspec.structs import replace
+
+from indoubt.history.events import RunEnd, ToolCall
 from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, RunContext
 from indoubt.tester.boundaries.files.boundary import FilesBoundary
 from indoubt.tester.boundaries.learning import Observations
@@ -23,20 +25,20 @@ from indoubt.tester.engine.workers import RestartRules
 from indoubt.tester.faults import CATALOG
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.net.tls import Authority
+from indoubt.tester.runner.backoff import BACKOFF_SECONDS, age_files
 from indoubt.tester.runner.clock import RunClock
-from indoubt.tester.runner.copies import has_connected, has_thread
 from indoubt.tester.runner.guard_reports import GuardReports
 from indoubt.tester.runner.idle_handler import IdleHandler
 from indoubt.tester.runner.launcher import Launcher
 from indoubt.tester.runner.limits import MAX_EVENTS, Limits
 from indoubt.tester.runner.notes import Notes, PreloadTask
-from indoubt.tester.runner.output import ClaimReader, Stream
+from indoubt.tester.runner.output import ClaimReader
 from indoubt.tester.runner.plan import Plan, RunOutcome
 from indoubt.tester.runner.savepoint import Savepoint
 from indoubt.tester.runner.setup import Setup
 from indoubt.tester.runner.switchboard import Switchboard
-from indoubt.tester.runner.trigger import JobTrigger
 from indoubt.tester.runner.worker import WorkerProcess
+from indoubt.tester.runner.worker_processes import WorkerProcesses
 from indoubt.tester.runner.world_state import WorldState, digest_state
 from indoubt.tester.sandbox.idleness import is_asleep
 from indoubt.tester.sandbox.sandbox import Sandbox
@@ -86,7 +88,14 @@ class Runner:
         self._claim_reader = ClaimReader(contract)
         self._limits = Limits(self._clock, has_deadline=self._deadline is not None, usual_calls=plan.usual_calls)
         self._boundaries: list[Boundary] = []
-        self._workers: dict[str, WorkerProcess] = {}
+        self._workers = WorkerProcesses(
+            setup,
+            self._engine.workers,
+            self._launcher,
+            self._reactor,
+            on_lines=self._take_claims,
+            dispatch=self._dispatch,
+        )
         self._needs_worker = True
         self._has_lost_machine = False
         self._end: RunEnd | None = None
@@ -113,23 +122,14 @@ class Runner:
                 self._observations.changed_files = self._sandbox.workspace.changed_project_files()
         self._journal.record(self._end, "runner")
         log = self._launcher.log.tail if self._launcher.log else b""
-        output = (self._worker.stdout.tail + self._worker.stderr.tail + log).decode(errors="replace")
+        last = self._workers.current
+        output = (last.stdout.tail + last.stderr.tail + log).decode(errors="replace")
         cpu_seconds = self._launcher.processes.cpu_seconds
         ended = RunOutcome(
             self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations
         )
         vars(self).clear()  # its parts all refer back to it, and would keep their payloads until a full collection
         return ended
-
-    @property
-    def _worker(self) -> WorkerProcess:
-        return self._workers[self._engine.workers.current]
-
-    @property
-    def _other_process(self) -> WorkerProcess | None:
-        """The copy that waits for its turn, if it has a process of its own."""
-        other = self._engine.workers.other
-        return None if other is None or self._contract.agent.trigger else self._workers[other.name]
 
     def _restart_rules(self) -> RestartRules:
         contract, plan = self._contract, self._plan
@@ -204,32 +204,32 @@ class Runner:
 
     def _close_processes(self) -> None:
         self._launcher.close()
-        for worker in self._workers.values():
+        for worker in self._workers.by_name.values():
             worker.close_output()
 
     def _step(self) -> None:
         if self._needs_worker:
             self._needs_worker = False
-            if self._plan.saves and self._workers:
+            if self._plan.saves and self._workers.by_name:
                 self._save()
             self._dispatch(inputs.ReadyToStart())
             return
         self._submit_file_calls()
-        worker = self._worker
+        worker = self._workers.current
         if self._engine.awaits_rest:
             self._idle.wait_for_rest()
             is_paused = self._engine.workers.by_name[worker.name].state == "paused"
             if is_paused or (self._engine.awaits_rest and worker.process.code is None):
                 self._dispatch(inputs.AtRest())
                 return
-        if worker.process.code is not None or self._engine.workers.is_current_killed or self._has_finished_job(worker):
+        if worker.process.code is not None or self._engine.workers.is_current_killed or self._has_finished_job():
             self._end_worker(worker)
             return
         if worker.trigger is not None:
             worker.trigger.advance()
         end = self._wait()
         self._guards.drain()
-        if worker is self._worker and (end := end or self._find_reason_to_stop(worker)):
+        if worker is self._workers.current and (end := end or self._find_reason_to_stop(worker)):
             self._dispatch(inputs.StopRequested(worker.name, end))
 
     def _dispatch(self, given: inputs.Input) -> None:
@@ -246,14 +246,14 @@ class Runner:
                 case commands.StartWorker():
                     self._start_worker(command)
                 case commands.KillWorker(name, loses_unsynced):
-                    self._workers[name].process.kill()
+                    self._workers.by_name[name].process.kill()
                     self._has_lost_machine |= loses_unsynced
                 case commands.SendSigterm(name):
-                    self._workers[name].process.send_sigterm()
+                    self._workers.by_name[name].process.send_sigterm()
                 case commands.PauseWorker(name):
-                    self._workers[name].process.send_signal(signal.SIGSTOP)
+                    self._workers.by_name[name].process.send_signal(signal.SIGSTOP)
                 case commands.WakeWorker(name):
-                    self._workers[name].process.send_signal(signal.SIGCONT)
+                    self._workers.by_name[name].process.send_signal(signal.SIGCONT)
                 case commands.SetTimer(name, delay):
                     self._clock.set_timer(name, delay)
                 case commands.RevokeJob(job):
@@ -264,17 +264,15 @@ class Runner:
                     self._end = end
 
     def _accept(self, boundary: Boundary, endpoint: str, accepted: Accepted) -> None:
-        other = self._other_process
-        worker = other if other is not None and has_connected(other.process, accepted) else self._worker
+        worker = self._workers.behind_connection(accepted)
         self._reactor.owner = worker.name
         if (pipe := boundary.accept(endpoint, accepted)) is not None:
             worker.connections.add(pipe)
 
     def _submit(self, boundary: Boundary, service: str, caller: Caller, open_call: Callable[[], Call]) -> None:
-        other = self._other_process
-        worker = other if other is not None and other.name == self._reactor.owner else self._worker
+        worker = self._workers.behind_request()
         self._catch_up()
-        if worker is self._worker and self._engine.workers.is_current_killed:
+        if worker is self._workers.current and self._engine.workers.is_current_killed:
             caller.disconnect()
             return
         if self._plan.finds_concurrency and not self._observations.handles_sigterm:
@@ -300,8 +298,8 @@ class Runner:
 
     def _submit_file_calls(self) -> None:
         while self._files.arrived:
-            caller, other = self._files.arrived.popleft(), self._other_process
-            worker = other if other is not None and has_thread(other.process, caller.trap.pid) else self._worker
+            caller = self._files.arrived.popleft()
+            worker = self._workers.behind_thread(caller.trap.pid)
             worker.stdout.drain()
             self._workflow.copy_ledger()
             self._switchboard.submit(worker.name, self._files, caller, self._files.open(caller))
@@ -309,52 +307,31 @@ class Runner:
     def _catch_up(self) -> None:
         """What the worker said or saved before a call goes on record before the call does."""
         self._workflow.copy_ledger()
-        self._worker.stdout.drain()
+        self._workers.current.stdout.drain()
         self._notes.drain()
         self._guards.drain()
         if not self._engine.workers.is_current_killed and (call := self._workflow.find_state_file_write()):
-            self._switchboard.submit(self._worker.name, self._workflow, None, call)
+            self._switchboard.submit(self._workers.current.name, self._workflow, None, call)
 
     def _report_unserved(self, actor: str, problem: str) -> None:
         self._dispatch(inputs.CannotServe(actor, problem))
 
-    def _take_claims(self, worker: str | None, lines: bytes) -> None:
+    def _take_claims(self, worker: str, lines: bytes) -> None:
         if len(self._journal.events) <= MAX_EVENTS:
             for said in self._claim_reader.read(lines):
                 self._workflow.copy_ledger()
-                self._dispatch(inputs.WorkerSaid(worker or self._worker.name, said))
+                self._dispatch(inputs.WorkerSaid(worker, said))
 
     def _start_worker(self, order: commands.StartWorker) -> None:
-        name, agent = order.worker, self._contract.agent
+        if order.backs_off and (self._setup.has_clock or age_files(self._sandbox.workspace)):
+            order = replace(order, pause=order.pause + BACKOFF_SECONDS)
         self._clock.advance(order.pause)
         if self._deadline is not None:  # a second copy has a deadline of its own
-            self._deadline += order.pause + ((seconds(agent.deadline) or 0) if order.copy_of else 0)
-        if order.copy_of is not None and agent.trigger is not None:
-            self._workers[name] = self._workers[order.copy_of].deliver_again(name, partial(self._take_claims, name))
-        else:
-            # What a server prints is about whichever of its requests has the turn.
-            watcher, take_claims = (
-                self._setup.options.watcher,
-                partial(self._take_claims, None if agent.trigger else name),
-            )
-            output = Stream(self._reactor, watcher, name, take_claims), Stream(self._reactor, watcher, name)
-            process = self._launcher.start_worker(len(self._engine.workers.by_name) + 1, order.step, *output)
-            trigger = None
-            if agent.trigger is not None:
-                on_answer = partial(self._take_claims, name)
-                trigger = JobTrigger(agent, process, output, self._reactor, self._launcher, on_answer)
-            self._workers[name] = WorkerProcess(name, process, *output, trigger)
-        if (trigger := self._workers[name].trigger) is not None:
-            trigger.on_sent = lambda: self._dispatch(inputs.WorkerSaid(name, WorkerTrigger()))
-        self._dispatch(inputs.WorkerStarted(name, self._workers[name].process.pid, order.pause))
+            self._deadline += order.pause + ((seconds(self._contract.agent.deadline) or 0) if order.copy_of else 0)
+        self._workers.start(order)
 
-    def _has_finished_job(self, worker: WorkerProcess) -> bool:
-        workers = self._engine.workers
-        if worker.trigger is None or workers.is_current_killed:
-            return False
-        # One claim serves both copies, since a server may drop a job that it has seen without a word.
-        sharing = (each.name for each in self._workers.values() if each.process is worker.process)
-        return worker.trigger.is_over(any(workers.by_name[name].has_claimed for name in sharing))
+    def _has_finished_job(self) -> bool:
+        return self._workers.has_finished_job(self._clock, self._journal)
 
     def _end_worker(self, worker: WorkerProcess) -> None:
         """See out what is still moving: a server's background task, a last request, a real tool that is running."""
@@ -362,13 +339,14 @@ class Runner:
         while worker.trigger is not None and time.monotonic() < deadline and not engine.awaits_rest:
             if not self._poll(0.001) and is_asleep(self._sandbox.init_pid, self._files.held_threads):
                 break
-        if engine.awaits_rest and worker.process.code is None:  # the background task has met a fault
-            return
-        has_finished_job, has_other = self._has_finished_job(worker), engine.workers.other is not None
-        if has_finished_job and has_other:
-            self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(has_finished_job), has_finished_job))
-            return
-        if has_finished_job:
+        has_other, has_finished_job = engine.workers.other is not None, False
+        if worker.process.code is None and not engine.workers.is_current_killed:  # a server, whose job was over
+            if engine.awaits_rest or not self._has_finished_job():  # its background task has gone on
+                return
+            if has_other:
+                self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(True), has_finished_job=True))
+                return
+            has_finished_job = True
             self._dispatch(inputs.StopRequested(worker.name))
         self._launcher.processes.stop(worker.process)
         self._clock.remove_timer(worker.name)
@@ -386,6 +364,7 @@ class Runner:
         worker.cut_connections()
         self._catch_up()
         worker.close_output()
+        has_finished_job = has_finished_job or self._has_finished_job()
         self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(has_finished_job), has_finished_job))
 
     def _clear_up(self) -> None:

@@ -32,6 +32,7 @@ class JobTrigger:
         on_answer: Callable[[bytes], None],
     ) -> None:
         self.status: int | None = None
+        self.is_cut_off = False
         self.on_sent: Callable[[], None] = lambda: None
         assert agent.trigger is not None
         self._trigger, self._worker, self._output = agent.trigger, worker, output
@@ -45,7 +46,7 @@ class JobTrigger:
         """The same job, delivered to the same process once more."""
         second = copy.copy(self)
         second.status, second._sender, second._on_answer, second._is_second = None, None, on_answer, True
-        second._is_sent = second._is_asking = False
+        second._is_sent = second._is_asking = second.is_cut_off = False
         return second
 
     def advance(self) -> None:
@@ -90,7 +91,7 @@ class JobTrigger:
     def _hear_answer(self, exchange: Exchange) -> None:
         if exchange.is_complete:
             self._on_answer(b" ".join(exchange.body.splitlines()))
-        self.status = exchange.status if exchange.is_complete else 502
+        self.status, self.is_cut_off = exchange.status if exchange.is_complete else 502, not exchange.is_complete
 
     def _request(
         self, method: str, url: str, headers: dict[str, str], body: bytes, then: Callable[[Exchange], None]

@@ -159,7 +159,7 @@ class HttpBoundary(Boundary):
             done(Answer(response, HttpReply(call.event.seq, response.status)))
             return
         answer = stand_in.answer(call)
-        self._tokens.note_reply(request, answer.response)
+        self._tokens.hand_out(request, answer.response)
         done(answer)
 
     def end_worker(self) -> None:

@@ -1,4 +1,4 @@
-"""The tokens that a worker has fetched. One that has expired gets 401 until the worker fetches another."""
+"""The tokens that a worker has fetched. One that has expired gets 401 from then on."""
 
 import re
 
@@ -15,11 +15,15 @@ class Tokens:
         self._fetched: set[str] = set()
         self._expired: set[str] = set()
 
-    def note_reply(self, request: Request, response: Response) -> None:
+    def hand_out(self, request: Request, response: Response) -> None:
+        """Note the tokens in a reply, and put a new one in the place of one that has expired."""
         if response.status < 300 and len(response.body) < _MAX_REPLY_BYTES and not self.sent_with(request):
             for token in _TOKEN.findall(response.body):
-                self._fetched.add(text := token.decode(errors="replace"))
-                self._expired.discard(text)
+                fresh = token
+                while fresh.decode(errors="replace") in self._expired:  # a template gives the same one every time
+                    fresh += b"2"
+                response.body = response.body.replace(b'"%s"' % token, b'"%s"' % fresh)
+                self._fetched.add(fresh.decode(errors="replace"))
 
     def sent_with(self, request: Request) -> str | None:
         """A request for a token may carry the old one, and is then no use of it."""

@@ -3,9 +3,11 @@
 import re
 import zlib
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any
 
 from indoubt.common.inputs import suggest
+from indoubt.history.events import HttpReply, WorkerStart
 from indoubt.tester.boundaries.base import RunContext
 from indoubt.tester.boundaries.model.conversation import Conversation, Move, Said, ToolResult, ToolUse, to_json
 from indoubt.tester.boundaries.model.facts import facts_in
@@ -55,7 +57,8 @@ class Scripts:
         number = next(others, 0)
         play = _Play(number, self._parts[number], conversation, str(self._first_serial + state.moves), self)
         place = play.find_place(0 if number else self._opening(conversation))
-        if place.is_hopeless or any(count > self._model.retries for count in place.failures.values()):
+        retries = self._model.retries + (self._model.retries > 0 and self._was_told_to_ask_again())
+        if place.is_hopeless or any(count > retries for count in place.failures.values()):
             state.abandoned.add(number)
             return play.give_up(place)
         move = play.move(place)
@@ -95,6 +98,15 @@ class Scripts:
                 has_status = any(re.search(rf"\b{status}\b", text) for status in statuses if status)
                 if has_status or (usual is not None and not (usual and usual <= plain_words(text))):
                     self._state.failed_results.add(_mark(use, item))
+
+    def _was_told_to_ask_again(self) -> bool:
+        """One slow write costs this worker two attempts: the one that timed out, and the one that got 409."""
+        for event in reversed(self._context.journal.events):
+            if isinstance(event, WorkerStart) and not event.is_subgraph:
+                break
+            if isinstance(event, HttpReply) and event.status == HTTPStatus.CONFLICT:
+                return True
+        return False
 
     def _opening(self, conversation: Conversation) -> int:
         """A new conversation (a planner's, then a worker's) starts where the last one finished speaking."""
