@@ -54,7 +54,7 @@ class IdleHandler:
         self._engine = engine
         self._dispatch = dispatch
         self._init_pid = init_pid
-        self._jumps = jumps
+        self.jumps = jumps
         self._proves = proves
         self._on_sleep = on_sleep
         self._look_seconds = _FIRST_LOOK_SECONDS
@@ -79,7 +79,7 @@ class IdleHandler:
             self._turn, self._wait = workers.turn, None
             self._clock.remove_timer(_TURN)
         waking, due = self._clock.first_waking(), self._next_due(deadline)
-        may_skip = (waking is not None and self._jumps) or (bool(self._engine.withheld) and self._proves)
+        may_skip = (waking is not None and self.jumps) or (bool(self._engine.withheld) and self._proves)
         seconds = self._look_seconds if may_skip or workers.is_other_ready else _LAST_LOOK_SECONDS
         was_busy = self._reactor.poll(seconds if due is None else min(seconds, max(0, due - self._clock.now())))
         if self._engine.has_timers:
@@ -95,7 +95,7 @@ class IdleHandler:
             return False
         self._cut_off_real_waits()
         waking, due = self._clock.first_waking(), self._next_due(deadline)
-        if not self._proves or (waking is not None and not self._jumps) or not (snapshot := self._find_idleness()):
+        if not self._proves or (waking is not None and not self.jumps) or not (snapshot := self._find_idleness()):
             self._idle_since = None
             return False
         if waking is None or due is None:

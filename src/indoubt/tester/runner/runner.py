@@ -331,7 +331,8 @@ class Runner:
         self._workers.start(order)
 
     def _has_finished_job(self) -> bool:
-        return self._workers.has_finished_job(self._clock, self._journal)
+        can_skip_time = self._setup.has_clock and self._idle.jumps
+        return self._workers.has_finished_job(self._clock, self._journal, can_skip_time=can_skip_time)
 
     def _end_worker(self, worker: WorkerProcess) -> None:
         """See out what is still moving: a server's background task, a last request, a real tool that is running."""

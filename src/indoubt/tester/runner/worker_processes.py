@@ -75,7 +75,7 @@ class WorkerProcesses:
         """The one that the reactor is serving."""
         return self._other_if(lambda other: other.name == self._reactor.owner)
 
-    def has_finished_job(self, clock: RunClock, journal: Journal) -> bool:
+    def has_finished_job(self, clock: RunClock, journal: Journal, *, can_skip_time: bool) -> bool:
         """Whether the current worker is a server whose job is over. A kill does not take back its answer."""
         worker, states = self.current, self._workers.by_name
         if worker.trigger is None:
@@ -88,7 +88,7 @@ class WorkerProcesses:
         sharing = (each.name for each in self.by_name.values() if each.process is worker.process)
         if not any(states[name].has_claimed for name in sharing) or not worker.trigger.is_over(has_claimed=True):
             return False
-        seconds_left = journal.events[-1].time + _SILENCE_SECONDS[self._setup.has_clock] - clock.now()
+        seconds_left = journal.events[-1].time + _SILENCE_SECONDS[can_skip_time] - clock.now()
         clock.set_timer(f"silence of {worker.name}", seconds_left)
         return seconds_left <= 0
 
