@@ -24,14 +24,14 @@ from indoubt.tester.options import Options
 from indoubt.tester.runner.setup import Setup
 
 SPECIMENS, AGENTS = ROOT / "tests" / "specimens", ROOT / "benchmarks" / "agents"
-LARGE_RUNS = 400  # enough for every single fault of the forty calls, and a fair sample of the rest
+LARGE_RUNS = 400
 
 
 def time_check(contract, *words):
     """The whole command, start-up, clean runs and reports included. As one shard, which also writes out its runs."""
     with tempfile.TemporaryDirectory() as out:
         cpu = sum(os.times()[2:4])
-        cost = run_command([INDOUBT, "check", contract, "--shard", "1/1", "--out", out, *words], codes=(0, 1))
+        cost = run_command([INDOUBT, "check", contract, "--shard", "1/1", "--out", out, *words], codes=(0, 1, 3))
         cpu = sum(os.times()[2:4]) - cpu
         return read_shards([Path(out)])[0].report, cost, cpu
 
@@ -60,7 +60,8 @@ def beside_cold(contract, sample_size, prune="sound"):
 def pruning():
     print("Runs for a complete check at depth 2, counted once depth 1 has run")
     for name in ("forty-calls", "forty-calls-retrying"):
-        report = time_check(AGENTS / f"{name}.toml", "--prune", "likely", "--max-runs", 262)[0]
+        singles = time_check(AGENTS / f"{name}.toml", "--depth", 1)[0].runs
+        report = time_check(AGENTS / f"{name}.toml", "--prune", "likely", "--max-runs", singles + 1)[0]
         likely = report.runs + report.left_out
         sound = likely + report.skipped["rejoined"]
         none = sound + report.skipped["same_state"]

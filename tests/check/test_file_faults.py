@@ -192,6 +192,16 @@ def test_the_loss_of_the_machine_takes_what_was_never_synced(project, sync_file,
     assert result["runs"] > 3
 
 
+def test_a_file_that_is_opened_with_o_sync_needs_no_fsync(project):
+    source = """
+    if os.path.exists("sent"): sys.exit(say("unknown"))
+    os.write(os.open("sent", os.O_WRONLY | os.O_CREAT | os.O_SYNC), b"x")
+    post()
+    """
+    result = project.write(source, agent="machine_loss = true").check("--faults", "machine_loss")
+    assert (result.exit_code, result["runs"]) == (0, 5)
+
+
 @pytest.mark.parametrize(
     ("pragmas", "codes"),
     [

@@ -290,6 +290,7 @@ def test_an_npm_project_with_no_edit(system):
 
 
 @pytest.mark.parametrize("is_synced", [True, False], ids=["synced", "never run"])
+@pytest.mark.slow
 def test_a_uv_project_with_no_edit(system, is_synced):
     backend = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'
     system.file("pyproject.toml", f'[project]\nname = "refunds"\nversion = "1"\nrequires-python = ">=3.9"\n{backend}')

@@ -33,7 +33,7 @@ import atexit
 while True:
     try: os.mkdir('lock'); break
     except FileExistsError: time.sleep(0.2)
-atexit.register(os.rmdir, 'lock'); time.sleep(100)""",
+atexit.register(os.rmdir, 'lock'); time.sleep(10)""",
     "sqlite": "import sqlite3; (db := sqlite3.connect('db', timeout=30)).execute('BEGIN IMMEDIATE')",
 }
 SERVER = """
@@ -139,6 +139,7 @@ def test_a_race_names_its_fix_and_the_promise_that_turns_it_off(project):
 
 
 @pytest.mark.parametrize("lock", LOCKS)
+@pytest.mark.slow
 def test_a_lock_cures_the_race(project, lock):
     result = project.write(LOCKS[lock] + ONCE).check(*OVERLAP, depth=1 if "polls" in lock else 2)
     assert (result.exit_code, result["not_covered"]) == (0, 0), result["findings"] or result["remarks"]
@@ -163,6 +164,7 @@ def test_a_wait_before_the_check_hides_no_race(project):
     }
 
 
+@pytest.mark.slow
 def test_a_lease_does_not_run_out_while_its_holder_is_held(project):
     source = """
     import sqlite3
@@ -192,6 +194,7 @@ def test_each_copy_has_the_whole_deadline(project):
         ("HTTPServer", "threading.Lock()", set()),
     ],
 )
+@pytest.mark.slow
 def test_a_server_gets_two_requests(project, kind, guard, codes):
     project.write(SERVER.format(kind=kind, guard=guard), agent=TRIGGER)
     for result in (project.check(*OVERLAP), project.run(at("pause", phase="after"))):
@@ -221,6 +224,7 @@ ThreadingHTTPServer(("127.0.0.1", 18431), Handler).serve_forever()
     ("is_new", "codes"),
     [("not os.path.exists('sent')", {"DUPLICATE_EFFECT"}), ("seen.setdefault(1, me := object()) is me", set())],
 )
+@pytest.mark.slow
 def test_a_background_task_is_seen_out_and_a_repeat_may_be_dropped_in_silence(project, is_new, codes):
     source = BACKGROUND.format(is_new=is_new, seconds=5, report="say('committed')", status=202)
     result = project.write(source, agent=TRIGGER).check(*OVERLAP)

@@ -123,6 +123,7 @@ def test_an_id_in_a_tools_text_shows_that_a_repeat_is_no_duplicate(project):
     assert project.run(TOOL_CRASH)["verdict"] == "recovered"
 
 
+@pytest.mark.slow
 def test_a_node_agent_with_a_stdio_server(project):
     need("node")
     write_mcp(project, "stdio")

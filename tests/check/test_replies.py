@@ -99,6 +99,7 @@ def test_a_token_stays_expired_until_another_is_fetched(project):
 
 
 @pytest.mark.parametrize(("wait", "codes"), [(0, {"DUPLICATE_EFFECT"}), (90, set())])
+@pytest.mark.slow
 def test_a_search_lags_for_as_long_as_its_profile_says(project, wait, codes):
     source = f"""{REQUESTS}time.sleep({wait})
 if not session.get(api + "/search/issues?q=marker", timeout=9).json()["items"]:
@@ -109,6 +110,7 @@ if not session.get(api + "/search/issues?q=marker", timeout=9).json()["items"]:
 
 
 @pytest.mark.parametrize(("follows_links", "codes"), [(False, {"DUPLICATE_EFFECT"}), (True, set())])
+@pytest.mark.slow
 def test_a_list_may_begin_with_older_pages(project, follows_links, codes):
     source = f"""{REQUESTS}url, bodies = api + "/repos/o/r/issues/7/comments?per_page=100", []
 while url:
@@ -151,6 +153,7 @@ def test_a_batch_partly_fails(project, service, resend, codes):
         ("subprocess", "subprocess.run(order)", "subprocess.SubprocessError"),
     ],
 )
+@pytest.mark.slow
 def test_a_function_fails_as_its_library_does(project, library, body, caught):
     source = f"""
     import {library}

@@ -161,6 +161,7 @@ def test_each_run_has_the_projects_files_an_empty_home_and_few_variables(project
     assert project.check(env={"AWS_SECRET": "x"})["verdict"] == "recovered"
 
 
+@pytest.mark.slow
 def test_going_on_from_a_savepoint_gives_the_verdicts_of_running_from_the_start(tmp_path):
     source = """
         tries = int(open("tries").read()) if os.path.exists("tries") else 0

@@ -44,6 +44,7 @@ def started(project, *words, runs):
         yield check
 
 
+@pytest.mark.slow
 def test_an_interrupted_check_resumes(agent):
     whole = agent.check("--out", ".whole", depth=2)
     for number, runs in ((signal.SIGTERM, 20), (signal.SIGKILL, 40)):
@@ -71,6 +72,7 @@ def test_a_check_starts_over_if_any_file_has_changed_or_it_is_told_to(agent):
         ] == notes
 
 
+@pytest.mark.slow
 def test_shards_merge_into_the_whole_check(agent):
     whole = agent.check("--prune", "none", depth=2)
     shards = [agent.check("--prune", "none", "--shard", f"{n}/3", "--out", f"parts/{n}", depth=2) for n in (1, 2, 3)]

@@ -14,7 +14,7 @@ def expected_of(name):
 
 def marks_of(name):
     is_quick = name.startswith(("http", "node")) and expected_of(name)["depth"] == 1
-    return () if is_quick or name == "langgraph-react-resume" else pytest.mark.slow
+    return () if is_quick else pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in ALL])

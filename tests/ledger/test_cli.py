@@ -50,6 +50,7 @@ def test_audit_fails_on_tampering_and_a_mistyped_path_is_no_empty_ledger(tmp_pat
     assert not (tmp_path / "efects.db").exists()
 
 
+@pytest.mark.slow
 def test_the_fix_that_a_finding_prints_makes_the_check_pass(project):
     (finding,) = project.write("post()").check()["findings"]
     decorator = re.search(r"@ledger.effect\(.*\)", finding["fix"])[0]

@@ -30,6 +30,7 @@ def run_commands(text, folder):
         assert ran.returncode == line.endswith("# exits 1"), line + ran.stdout + ran.stderr
 
 
+@pytest.mark.slow
 def test_the_tutorial_and_then_its_test(tmp_path):
     for language, text in blocks(ROOT / "docs" / "tutorial.md", "python", "sh"):
         (tmp_path / "agent.py").write_text(text) if language == "python" else run_commands(text, tmp_path)

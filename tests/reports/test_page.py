@@ -28,6 +28,7 @@ def open_report(page, result):
     page.goto((result.cwd / result["html_file"]).as_uri())
 
 
+@pytest.mark.slow
 def test_from_the_matrix_to_the_run_to_the_broken_rule(project, page):
     open_report(page, project.write("post()").check(depth=2))
     expect(page.locator("h1")).to_contain_text("refund(order=A-17) was committed twice")
@@ -78,6 +79,7 @@ def test_2000_runs_fit_in_5_mb_and_the_last_one_opens(project, page, full):
     print(size, "bytes; shown after", page.evaluate("Math.round(performance.now())"), "ms")
 
 
+@pytest.mark.slow
 def test_the_studys_report(tmp_path, page):
     indoubt("study", "--out", tmp_path)
     page.goto((tmp_path / "study-report.html").as_uri())

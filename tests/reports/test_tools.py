@@ -69,6 +69,7 @@ def test_no_color(variables, is_coloured):
     assert ("31m" in output) == is_coloured
 
 
+@pytest.mark.slow
 def test_a_built_wheel_holds_all_that_the_demo_needs(tmp_path):
     pytest.importorskip("hatchling")
     assert run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT).returncode == 0

@@ -32,6 +32,7 @@ def test_the_study_on_each_database(location, tmp_path):
     assert indoubt("verify", results["receipt"], *words, cwd=tmp_path).returncode == ran.returncode == 0
 
 
+@pytest.mark.slow
 def test_verify_says_where_a_receipt_was_changed(receipt, tmp_path):
     stored = json.loads(receipt.read_text())
     claim = next(event for event in stored["traces"]["clean"]["history"]["events"] if event["event"] == "claim")

@@ -140,7 +140,7 @@ class FilesBoundary(Boundary):
             if self.can_lose_machine and database[1] in ("", "wal") and operation.kind in ("write", "truncate", "sync"):
                 self._unsynced.note(operation)
             return self._databases.translate(operation, trap, *database)
-        if operation.kind in ("sync", "open_synced"):
+        if operation.kind in ("sync", "open"):
             if self.can_lose_machine:
                 self._unsynced.note(operation)
             return None

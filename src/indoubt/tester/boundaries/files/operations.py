@@ -30,11 +30,12 @@ _TEST_OF_TMPDIR = re.compile(r"\$TMPDIR/[a-z0-9_]{8}")  # by which Python finds 
 class Operation(NamedTuple):
     """Its paths are as the sandbox sees them."""
 
-    kind: FileChange | Literal["open_synced", "sync", "lock", "unlock"]
+    kind: FileChange | Literal["open", "sync", "lock", "unlock"]
     path: str
     source: str | None = None  # of a rename or a link
     lock_type: int = fcntl.F_WRLCK
     lock_bytes: range = range(0)  # empty for a lock on the whole file
+    syncs_each_write: bool = False
 
 
 class Operations:
@@ -100,11 +101,12 @@ class Operations:
         if is_exclusive and _TEST_OF_TMPDIR.fullmatch(self.name_of(path) or ""):
             self._names[path] = None
             return None
-        if flags & os.O_DSYNC:
-            return Operation("open_synced", path)
+        syncs = bool(flags & os.O_DSYNC)
         if status is None:
-            return Operation("create", path) if flags & os.O_CREAT else None
-        return Operation("truncate", path) if flags & os.O_TRUNC and status.st_size else None
+            return Operation("create", path, syncs_each_write=syncs) if flags & os.O_CREAT else None
+        if flags & os.O_TRUNC and status.st_size:
+            return Operation("truncate", path, syncs_each_write=syncs)
+        return Operation("open", path, syncs_each_write=True) if syncs else None
 
     def _find_name(self, path: str) -> str | None:
         workspace = self._workspace

@@ -41,7 +41,7 @@ class Unsynced:
             self._now[path] = self._now[source]
         elif operation.kind != "remove":
             file = self._now[path] = self._now[path] or _File(b"")
-            file.is_always_synced |= operation.kind == "open_synced"
+            file.is_always_synced |= operation.syncs_each_write
         if operation.kind in ("remove", "rename"):
             self._now[source or path] = None
 
