@@ -289,6 +289,9 @@ class Runner:
     def _take_file_call(self, trap: Trap) -> None:
         if self._launcher.processes.is_helpers(trap.pid):
             return
+        if trap.name in ("fcntl", "flock") and self._workers.is_waiting_copys(trap.pid):
+            self._files.defer(trap)
+            return
         # A function that is an effect, and runs for real, is judged as a whole: nobody could tell what half of it did.
         is_in_effect = any(
             isinstance(call.event, ToolCall) and call.event.via == "function" and call.event.role == "write"
@@ -302,7 +305,7 @@ class Runner:
             worker = self._workers.behind_thread(caller.trap.pid)
             worker.stdout.drain()
             self._workflow.copy_ledger()
-            self._switchboard.submit(worker.name, self._files, caller, self._files.open(caller))
+            self._switchboard.submit(worker.name, self._files, caller, self._files.open(caller, worker.name))
 
     def _catch_up(self) -> None:
         """What the worker said or saved before a call goes on record before the call does."""

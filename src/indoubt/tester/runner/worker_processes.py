@@ -65,6 +65,9 @@ class WorkerProcesses:
         self.by_name[name] = worker
         self._dispatch(inputs.WorkerStarted(name, worker.process.pid, order.pause))
 
+    def is_waiting_copys(self, thread: int) -> bool:
+        return self._workers.other is not None and self.behind_thread(thread) is not self.current
+
     def behind_thread(self, thread: int) -> WorkerProcess:
         return self._other_if(lambda other: _has_thread(other.process, thread))
 

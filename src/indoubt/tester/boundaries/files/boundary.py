@@ -23,6 +23,7 @@ from indoubt.tester.sandbox.supervisor import Trap
 MAX_FILE_POINTS = 2_000  # for one worker
 MAX_WRITES_IN_A_ROW = 16  # to one file. Any more only make a half-written file longer
 _RETRIES_OF_A_FLUSH = 3
+_DEFERRED = Operation("lock", "")
 
 FILE_WRITE = CallType("file.write", frozenset({"full_disk"}), is_request=False, can_commit=False, is_local=True)
 FILE_LOCK = CallType("file.lock", frozenset(), is_request=False, can_commit=False, is_local=True)
@@ -36,9 +37,11 @@ class FileCaller:
     operation: Operation
     boundary: "FilesBoundary"
 
-    def deliver(self, response: int) -> None:
-        self.boundary.held_threads.discard(self.trap.pid)
-        self.trap.answer(response)
+    def deliver(self, response: int | None) -> None:
+        """With None, the call stays held."""
+        if response is not None:
+            self.boundary.held_threads.discard(self.trap.pid)
+            self.trap.answer(response)
 
     def render(self, call: Call, sees: Sees, fault: Fault) -> None:
         self.boundary.note_full_disk(self.operation.path)
@@ -95,12 +98,19 @@ class FilesBoundary(Boundary):
             if not is_fault_point or self._is_past_limit(operation):
                 self._note(operation, trap)
                 return
-            trap.is_held = True
-            self.held_threads.add(trap.pid)
-            self.arrived.append(FileCaller(trap, operation, self))
+            self._hold(trap, operation)
 
-    def open(self, caller: FileCaller) -> Call:
+    def defer(self, trap: Trap) -> None:
+        """Hold a call of the copy that waits, and look at it only in its turn.
+
+        SQLite locks before it reads, so this keeps that copy from reading at a moment that chance has picked.
+        """
+        self._hold(trap, _DEFERRED)
+
+    def open(self, caller: FileCaller, worker: str) -> Call:
         operation, name_of = caller.operation, self._operations.name_of
+        if operation is _DEFERRED:  # a call that names its worker is not recorded
+            return Call(FILE_LOCK, FileLock(""), self.TABLE, caller, worker=worker)
         name = name_of(operation.path) or name_of(operation.source or operation.path) or ""
         if operation.kind == "lock":
             return Call(FILE_LOCK, FileLock(name), self.TABLE, caller)
@@ -109,8 +119,14 @@ class FilesBoundary(Boundary):
         return Call(FILE_WRITE, event, self.TABLE, caller)
 
     def perform(self, call: Call, done: Done) -> None:
+        operation, trap = call.request.operation, call.request.trap
+        if operation is _DEFERRED:
+            trap.is_held = False
+            self.take(trap, is_fault_point=True)
+            done(Answer(None if trap.is_held else 0))
+            return
         with suppress(OSError):
-            self._note(call.request.operation, call.request.trap)
+            self._note(operation, trap)
         done(Answer(0))
 
     def note_full_disk(self, path: str) -> None:
@@ -129,6 +145,11 @@ class FilesBoundary(Boundary):
         self._lock_asked_at: int | None = None  # how many events there were, if that was the last operation
         self._looked_at: int | None = None  # how many events there were at the last write
         self._row: tuple[str, int, int] = "", 0, 0  # the file, its writes, and the events that there will be
+
+    def _hold(self, trap: Trap, operation: Operation) -> None:
+        trap.is_held = True
+        self.held_threads.add(trap.pid)
+        self.arrived.append(FileCaller(trap, operation, self))
 
     def _read(self, trap: Trap) -> Operation | None:
         operation = self._operations.read(trap)
