@@ -256,7 +256,6 @@ def test_concurrent_calls_get_their_other_order(project):
     source = """
     from concurrent.futures import ThreadPoolExecutor
     def look():
-        time.sleep(0.0005)
         return json.load(urlopen(os.environ["SHOP_URL"] + "/refunds?order=A-17", timeout=30))
     with ThreadPoolExecutor() as pool:
         sent, found = pool.submit(post), pool.submit(look)

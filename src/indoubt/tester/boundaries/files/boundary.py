@@ -138,7 +138,8 @@ class FilesBoundary(Boundary):
     def end_worker(self) -> None:
         self.arrived.clear()
         self.held_threads.clear()
-        self._databases, self._states = Databases(), FileStates(self.context.workspace)
+        self._databases = Databases(is_server=self.context.contract.agent.trigger is not None)
+        self._states = FileStates(self.context.workspace)
         self._unsynced = Unsynced(self.context.workspace)
         self._points = 0
         self._full = []

@@ -19,7 +19,13 @@ _COMPANIONS = ("journal", "wal", "shm")
 class Databases:
     """Those that a run has locked. SQLite locks a database before it does anything else to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_server: bool) -> None:
+        """SQLite asks for a lock under a mutex, so holding a server there would stop its other request too.
+
+        A server's point comes just after that, at the transaction's first write to its journal.
+        """
+        self._is_server = is_server
+        self._just_locked: set[str] = set()
         self._known: set[str] = set()
         self._in_transaction: set[str] = set()  # with a rollback journal, and yet to be written to
         self._writers: dict[str, tuple[int, int]] = {}  # the thread that holds each write lock, and its process group
@@ -46,6 +52,9 @@ class Databases:
             return None
         if companion == "journal":
             self._in_transaction.add(database)
+            if database in self._just_locked:
+                self._just_locked.remove(database)
+                return Operation("lock", database)
         elif companion == "wal" and _ends_transaction(trap):
             return Operation("commit", database)
         elif not companion and database in self._in_transaction:
@@ -72,7 +81,12 @@ class Databases:
             return None
         if write_byte == _RESERVED_BYTE:
             self._in_transaction.add(database)
-        return Operation("lock", database, lock_bytes=_LOCK_BYTES)
+        request = Operation("lock", database, lock_bytes=_LOCK_BYTES)
+        if not self._is_server:
+            return request
+        self.note_lock(request, trap.pid)
+        self._just_locked.add(database)
+        return None
 
     def _is_taken(self, database: str) -> bool:
         return database in self._writers and os.path.exists(f"/proc/{self._writers[database][0]}")
