@@ -42,7 +42,7 @@ def sample_check(words, look):
                         progress.seek(place)
                         runs, place = runs + progress.read().count(b"\n"), progress.tell()
                     samples.append((runs, look(check.pid)))
-                except (StopIteration, OSError):
+                except StopIteration, OSError:
                     continue
             return json.loads(check.stdout.read()), samples
 

@@ -1,4 +1,8 @@
-"""Contracts and saved schedules as tests. Every pytest run loads this file, so it loads nothing else until needed."""
+"""Contracts and saved schedules as tests.
+
+Every pytest run loads this file, so it loads nothing else until needed. pytest reads each of its names, which would
+resolve a lazy import.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +25,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 @pytest.fixture
-def indoubt_check(tmp_path: Path) -> "Callable[..., Report]":
+def indoubt_check(tmp_path: Path) -> "Callable[..., Report]":  # noqa: UP037
     """`indoubt.check`, with its results in the test's own folder."""
     from functools import partial
 

@@ -3,16 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Any, TypeVar
+from typing import Any
 
 from indoubt.history.events import Identity
 
 Rank = tuple[Any, int]
-_Item = TypeVar("_Item", int, str, Rank)
 _Names = tuple[str, ...]
 
 
-def first(heap: list[_Item], qualifies: Callable[[_Item], object]) -> _Item | None:
+def first[Item: (int, str, Rank)](heap: list[Item], qualifies: Callable[[Item], object]) -> Item | None:
     """Drops what no longer qualifies, so an item must be pushed again whenever it qualifies anew."""
     while heap and not qualifies(heap[0]):
         heappop(heap)

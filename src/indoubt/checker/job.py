@@ -15,7 +15,7 @@ class ExpectedEffect:
 
     terms: Expected
     position: int
-    places: dict["Pool", int] = field(default_factory=dict)  # its position in each pool that it is in
+    places: dict[Pool, int] = field(default_factory=dict)  # its position in each pool that it is in
     done_by: Outbound | None = None
     confirmed: bool = False
 
@@ -37,7 +37,7 @@ class Pool:
     done_otherwise: list[int] = field(default_factory=list)
     in_doubt: dict[int, Outbound] = field(default_factory=dict)
     last_attempt: Outbound | None = None
-    excused: list[tuple["Progress", tuple["Pool", ...]]] = field(default_factory=list)  # see `could_be_finished`
+    excused: list[tuple[Progress, tuple[Pool, ...]]] = field(default_factory=list)  # see `could_be_finished`
 
     def first_missing(self) -> ExpectedEffect | None:
         place = first(self.missing, lambda place: self.expected_effects[place].done_by is None)

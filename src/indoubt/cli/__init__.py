@@ -6,8 +6,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+lazy import traceback
 
 from indoubt.cli.parser import build_parser
+lazy from indoubt.common.inputs import InputError
+lazy from indoubt.reports.terminal import Terminal
 
 BAD_USAGE = 2
 INCONCLUSIVE = 3
@@ -25,8 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_USAGE
     args.command = words[split + 1 :]
     module, _, function = args.handler.partition(":")
-    from indoubt.common.inputs import InputError
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # cron may give an ASCII locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -35,8 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             importlib.import_module("indoubt.tester.support").need_linux()
         code: int = getattr(importlib.import_module(f"indoubt.cli.{module}"), function)(args)
     except InputError as error:
-        from indoubt.reports.terminal import Terminal
-
         Terminal(stderr=True).line(("error: ", "bold red"), str(error))
         return BAD_USAGE
     except KeyboardInterrupt:
@@ -46,8 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception:
-        import traceback
-
         # Python's own exit code for this is 1, which would read as a finding.
         traceback.print_exc()
         return INCONCLUSIVE

@@ -24,6 +24,7 @@ from indoubt.ledger.owners import describe_owner
 from indoubt.ledger.queue import Delivery
 from indoubt.ledger.tables import read_snapshot
 from indoubt.store.base import StoreError
+lazy from indoubt.ledger.remote import RemoteBackend
 
 
 def run(args: Namespace) -> int:
@@ -127,8 +128,6 @@ def _audit(ledger: Ledger, args: Namespace) -> int:
 
 
 def _findings(ledger: Ledger) -> list[Violation]:
-    from indoubt.ledger.remote import RemoteBackend
-
     if isinstance(ledger.backend, RemoteBackend):
         return cast(list[Violation], ledger.backend.client.get("ledger/audit", list[Violation], is_slow=True))
     with ledger.backend.store.snapshot() as reader:

@@ -3,6 +3,8 @@
 import textwrap
 from argparse import Namespace
 
+lazy import shtab
+
 from indoubt.cli.parser import build_parser
 from indoubt.common.inputs import InputError, suggest
 from indoubt.common.text import print_json, print_table
@@ -28,7 +30,5 @@ def schema(_: Namespace) -> int:
 
 
 def completion(args: Namespace) -> int:
-    import shtab
-
     print(shtab.complete(build_parser(), args.shell))
     return 0

@@ -24,6 +24,7 @@ from indoubt.watch.plans import describe
 from indoubt.watch.receipt_store import MAX_HISTORY, JobRecord, ReceiptStore
 from indoubt.watch.receipts import job_name
 from indoubt.watch.sources import fetch, host_of, is_url
+lazy from indoubt.watch.markers import keep_markers
 
 _MOST_NAMES_LISTED = 10
 
@@ -154,8 +155,6 @@ def _leave_traces(receipt_store: ReceiptStore, report: Audit, markers: str | Non
         warn(f"the audit's own receipt could not be written: {error}")
     try:
         if markers is not None:
-            from indoubt.watch.markers import keep_markers
-
             keep_markers(Path(markers), report.jobs)
     except OSError as error:
         report.problems.append(f"the markers could not be written: {error}")

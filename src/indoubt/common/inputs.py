@@ -6,14 +6,12 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, TextIO, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TextIO, get_args, get_origin
 
 import msgspec
 
 MAX_INPUT_BYTES = 4 * 1024 * 1024
 
-Shape = TypeVar("Shape", bound=msgspec.Struct)
-Value = TypeVar("Value")
 
 _TYPE_NAMES = {
     "str": "a string",
@@ -52,7 +50,7 @@ def open_text(path: Path, limit_bytes: int) -> Iterator[TextIO]:
         raise InputError(f"{path}: {place} is not UTF-8; save the file as UTF-8") from None
 
 
-def read_toml(path: Path, convert: Callable[[dict[str, Any]], Value]) -> Value:
+def read_toml[Value](path: Path, convert: Callable[[dict[str, Any]], Value]) -> Value:
     text = read_text(path)
     try:
         return convert(tomllib.loads(text))
@@ -90,7 +88,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"expected one of: {', '.join(known.values())}" if known else "none is declared"
 
 
-def convert_table(shape: type[Shape], table: object, place: str) -> Shape:
+def convert_table[Shape: msgspec.Struct](shape: type[Shape], table: object, place: str) -> Shape:
     """Convert field by field, because msgspec's own errors leave out the names of dictionary keys."""
     if not isinstance(table, Mapping):
         raise InputError(f"{place or 'the top level'}: expected a table of keys and values")

@@ -50,4 +50,4 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     first = list(islice(lines, _ROWS_MEASURED))
     widths = [max(map(len, column)) for column in zip(*first, strict=True)]
     for line in chain(first, lines):
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        print("  ".join(map(str.ljust, line, widths, strict=True)).rstrip())

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
+lazy from email.utils import parsedate_to_datetime
 
 LATEST_TIME = 32_503_680_000.0  # the year 3000. Any present time in milliseconds is beyond it
 
@@ -30,8 +31,6 @@ def parse_time(value: object, zone: tzinfo | None = None) -> float:
 def _parse_date(text: str) -> datetime:
     with suppress(ValueError):
         return datetime.fromisoformat(_UTC_BY_NAME.sub("Z", text.upper()))
-    from email.utils import parsedate_to_datetime
-
     # Other abbreviations are ambiguous: CST is in Chicago and in Shanghai.
     if re.search(r"\b(UTC|GMT)\b| [+-]\d{4}\b", text):
         with suppress(ValueError, OverflowError):

@@ -121,7 +121,7 @@ class GradedRun(Struct):
     name: str | None = None  # for one that is not named by its schedule
 
     @classmethod
-    def of(cls, history: History, verdict: Verdict, violations: list[Violation], reasons: list[str]) -> "GradedRun":
+    def of(cls, history: History, verdict: Verdict, violations: list[Violation], reasons: list[str]) -> GradedRun:
         packed = zlib.compress(msgspec.json.encode(history.events), 3)
         return cls(history.contract, history.schedule, packed, verdict, violations, reasons)
 

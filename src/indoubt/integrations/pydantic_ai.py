@@ -22,7 +22,7 @@ class LedgerCapability(AbstractCapability[Any]):
         with briefing(self.ledger, self.job, ctx) as told:
             try:
                 return await handler(args)
-            except (ModelRetry, ToolRetryError):  # such as the tool's timeout, which has cancelled an effect
+            except ModelRetry, ToolRetryError:  # such as the tool's timeout, which has cancelled an effect
                 if not told.is_in_doubt:
                     raise
         # Not ModelRetry, which would add an instruction to try again.

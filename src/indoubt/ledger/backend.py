@@ -5,25 +5,22 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+lazy from asyncio import Future
 
 from msgspec.structs import replace
 
 from indoubt.history.ledger import Effect, Entry, Grant, State
 from indoubt.ledger import version1
 from indoubt.ledger.attempts import is_abandoned
-from indoubt.ledger.operation import Operation, Reply
+from indoubt.ledger.operation import Operation
 from indoubt.ledger.pruning import plan_pruning
 from indoubt.ledger.queue import NEVER, Delivery, as_delivery
 from indoubt.ledger.tables import EFFECTS, GRANTS, LOG, address, queue_spaces
 from indoubt.store.base import Store
 from indoubt.store.connect import open_store
 from indoubt.store.transactions import Transactor
-
-if TYPE_CHECKING:
-    from asyncio import Future
-
-    from indoubt.store.async_transactions import AsyncTransactor
+lazy from indoubt.ledger.remote import RemoteBackend
+lazy from indoubt.store.async_transactions import AsyncTransactor
 
 
 class Backend(ABC):
@@ -44,10 +41,10 @@ class Backend(ABC):
     def now(self) -> float: ...
 
     @abstractmethod
-    def perform(self, operation: Operation[Reply]) -> Reply: ...
+    def perform[Reply](self, operation: Operation[Reply]) -> Reply: ...
 
     @abstractmethod
-    def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
+    def submit[Reply](self, operation: Operation[Reply]) -> Future[Reply]:
         """For a running event loop. A task that is cancelled while it awaits this first gives it a moment to finish."""
 
     @abstractmethod
@@ -84,18 +81,16 @@ class LocalBackend(Backend):
         return self._store
 
     @functools.cached_property
-    def _async_transactor(self) -> "AsyncTransactor":
-        from indoubt.store.async_transactions import AsyncTransactor  # only async callers load asyncio
-
+    def _async_transactor(self) -> AsyncTransactor:
         return AsyncTransactor(self._transactor)
 
     def now(self) -> float:
         return self._store.now()
 
-    def perform(self, operation: Operation[Reply]) -> Reply:
+    def perform[Reply](self, operation: Operation[Reply]) -> Reply:
         return self._transactor.run(operation.decide, hopeful=operation.hopeful)
 
-    def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
+    def submit[Reply](self, operation: Operation[Reply]) -> Future[Reply]:
         return self._async_transactor.submit(operation.decide, hopeful=operation.hopeful)
 
     def effects(self, job: str | None, state: State | None, after: str = "") -> Iterator[Effect]:
@@ -150,8 +145,6 @@ def open_backend(
     location: str | os.PathLike[str], *, token: str | None = None, timeout: float = 10.0, create: bool = True
 ) -> Backend:
     if is_server(location):
-        from indoubt.ledger.remote import RemoteBackend
-
         return RemoteBackend(os.fspath(location), token, timeout)
     return open_local(location, timeout=timeout, create=create)
 

@@ -14,6 +14,7 @@ from indoubt.ledger import results, values
 from indoubt.ledger.annotations import Declared
 from indoubt.ledger.payloads import canonical, encode_payload, hidden
 from indoubt.ledger.templates import Arguments, FormatTemplate, FunctionTemplate
+lazy from indoubt.ledger.receivers import receiver_data
 
 Template = str | Callable[..., str]
 
@@ -120,8 +121,6 @@ class Binding:
 
     def _unseen_inputs(self, arguments: Arguments) -> dict[str, Any]:
         """What the function gets besides its arguments: its object's data, and what `partial` has fixed."""
-        from indoubt.ledger.receivers import receiver_data
-
         inputs: dict[str, Any] = {}
         if self._compares_receiver:
             receiver = self._bound_to if self._receiver is None else arguments[self._receiver]

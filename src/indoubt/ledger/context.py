@@ -15,7 +15,7 @@ class Current(Struct):
     job: str
     name: str
     attempt: int
-    outer: "Current | None" = None
+    outer: Current | None = None
     key_number: int = 0
 
     @property

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from datetime import datetime
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from indoubt.common.durations import Duration
 from indoubt.history.ledger import Effect, Entry, Grant, Request, State
@@ -41,9 +41,6 @@ from indoubt.store.base import StoreError
 
 _LONGEST_GRANT_SECONDS = 1e9  # more than this is surely a Unix time
 _UNDECLARED = Declared()
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 class Ledger:
@@ -97,7 +94,7 @@ class Ledger:
         outer = self._scopes.caller(job)
         return Caller(outer.job, subject or outer.subject, grant or outer.grant)
 
-    def effect(
+    def effect[**Parameters, Result](
         self,
         key: Template,
         *,

@@ -1,6 +1,6 @@
 """An operation is data that knows how to decide itself inside one transaction."""
 
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -10,8 +10,6 @@ from indoubt.store.transactions import Transaction
 
 DEFAULT_JOB = "default"
 
-Reply = TypeVar("Reply")
-
 
 class Caller(Struct, frozen=True, gc=False):
     job: str = DEFAULT_JOB
@@ -19,7 +17,7 @@ class Caller(Struct, frozen=True, gc=False):
     grant: str | None = None
 
 
-class Operation(Struct, Generic[Reply], gc=False):
+class Operation[Reply](Struct, gc=False):
     hopeful: ClassVar[bool] = False  # see Transactor.run
 
     def decide(self, transaction: Transaction) -> Reply:

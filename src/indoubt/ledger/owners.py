@@ -12,6 +12,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+lazy import fcntl
 
 FILE_NAME = re.compile(r"\w[\w.-]*")
 
@@ -62,8 +63,6 @@ def is_dead(owner: str, token: str) -> bool:
     name = owner.rpartition("/")[0]
     if not _IS_UNIX or name == _me.file_name or not FILE_NAME.fullmatch(name):
         return False
-    import fcntl
-
     with suppress(OSError), open(private_path(name), "rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return token.encode() in file.read()
@@ -78,8 +77,6 @@ def appear() -> None:
         os.makedirs(folder(), 0o700, exist_ok=True)
         if not _IS_UNIX:
             return
-        import fcntl
-
         with open(private_path(_me.file_name), "x+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.write(bytes(_SLOTS * _TOKEN_CHARS))  # on a full disk, a write to a hole in a mapping is fatal

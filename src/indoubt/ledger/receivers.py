@@ -19,7 +19,7 @@ Path = tuple[str, ...]  # attributes, from `self` inwards; empty where the whole
 _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _ONLY_WRITES = ("append", "extend", "add", "insert")
-_MISSING = object()
+_MISSING = sentinel("_MISSING")
 
 
 def receiver_data(method: Callable[..., Any], receiver: Any, excluded: frozenset[str]) -> dict[str, Any]:

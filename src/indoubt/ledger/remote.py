@@ -3,7 +3,8 @@
 import functools
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
+lazy from asyncio import Future
 
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
@@ -12,13 +13,9 @@ from indoubt.history.ledger import Effect, Entry, Grant, Reason, State
 from indoubt.ledger import attempts, authority, protocol, queue
 from indoubt.ledger.backend import Backend
 from indoubt.ledger.client import Client
-from indoubt.ledger.operation import Operation, Reply
+from indoubt.ledger.operation import Operation
 from indoubt.store.base import Store, StoreError
-
-if TYPE_CHECKING:
-    from asyncio import Future
-
-    from indoubt.store.futures import Threads
+lazy from indoubt.store.futures import Threads, Writing
 
 _CLOCK_CHECK_SECONDS = 60.0
 # For each operation: its path, its request, the fields that have another name there, and its reply.
@@ -65,7 +62,7 @@ class RemoteBackend(Backend):
             self._identify()
         return self._identity.now + time.monotonic() - self._identified
 
-    def perform(self, operation: Operation[Reply]) -> Reply:
+    def perform[Reply](self, operation: Operation[Reply]) -> Reply:
         path, request, renamed, reply = _CALLS[type(operation)]
         fields: dict[str, Any] = {}
         for name, value in asdict(operation).items():
@@ -78,14 +75,10 @@ class RemoteBackend(Backend):
         return cast(Reply, self.client.post(path, body, reply))
 
     @functools.cached_property
-    def _threads(self) -> "Threads":
-        from indoubt.store.futures import Threads
-
+    def _threads(self) -> Threads:
         return Threads()
 
-    def submit(self, operation: Operation[Reply]) -> "Future[Reply]":
-        from indoubt.store.futures import Writing
-
+    def submit[Reply](self, operation: Operation[Reply]) -> Future[Reply]:
         future: Writing[Reply] = Writing()
         self._threads.complete(future, functools.partial(self.perform, operation))
         return future

@@ -18,6 +18,7 @@ from itertools import cycle
 from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
+lazy from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -213,8 +214,6 @@ def _join_scalar(plain: Any, kind: Any, zone: str | None, fold: int) -> Any:
     moment = kind.fromisoformat(plain).replace(fold=fold)
     if zone is None:
         return moment
-    from zoneinfo import ZoneInfo
-
     return moment.replace(tzinfo=ZoneInfo(zone))
 
 

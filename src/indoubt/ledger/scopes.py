@@ -19,14 +19,14 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
 _ENTER_HERE = "Enter ledger.scope() where the call is made, or give the effect a job= template"
 
-_innermost: ContextVar["Scope | None"] = ContextVar("indoubt.scope", default=None)
+_innermost: ContextVar[Scope | None] = ContextVar("indoubt.scope", default=None)
 _scoped_by: dict[str, str] = {}  # for each database, the last process here to open a scope for another job
 
 
 class Scope:
     """One `with ledger.scope():` block."""
 
-    def __init__(self, scopes: "Scopes", job: str | None, subject: str | None, grant: str | None) -> None:
+    def __init__(self, scopes: Scopes, job: str | None, subject: str | None, grant: str | None) -> None:
         self.scopes = scopes
         self._given = job, subject, grant
         self.is_open = False

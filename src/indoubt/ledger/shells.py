@@ -3,6 +3,7 @@
 import inspect
 import time
 from typing import Any
+lazy import asyncio
 
 from indoubt.ledger.backend import Backend
 from indoubt.ledger.call import Invoke, NeverAwaitedError, NeverDispatchedError, Steps
@@ -49,8 +50,6 @@ def _invoke(step: Invoke) -> Any:
 
 
 async def drive_async(backend: Backend, steps: Steps) -> Any:
-    import asyncio
-
     resume: Any = steps.send
     answer: Any = None
     cancellation: BaseException | None = None

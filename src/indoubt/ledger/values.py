@@ -106,7 +106,7 @@ def _mend_dump(python: Any, dumped: Any) -> Any:
     if isinstance(python, dict) and isinstance(dumped, dict) and len(python) == len(dumped):
         return {name: _mend_dump(own, dumped[name]) for name, own in zip(dumped, python.values(), strict=True)}
     if isinstance(python, list | tuple) and isinstance(dumped, list) and len(python) == len(dumped):
-        return list(map(_mend_dump, python, dumped))
+        return list(map(_mend_dump, python, dumped, strict=True))
     if isinstance(python, float) or (is_secret(python) and dumped == str(python)):
         _refuse_lossy_parts(python)
     return dumped

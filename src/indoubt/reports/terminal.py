@@ -9,6 +9,7 @@ from typing import IO
 
 from rich.console import Console
 from rich.text import Text
+lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from indoubt.common.text import count, one_line, printable
 from indoubt.history.events import AnyEvent, FaultFired
@@ -77,8 +78,6 @@ class Terminal:
         if not self._console.is_terminal:
             yield self._progress_in_lines()
             return
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         with Progress(*columns, console=self._console, transient=True, refresh_per_second=8) as bar:
             task = bar.add_task("Clean runs", total=None)

@@ -67,7 +67,8 @@ class _BoundedProtocol(HttpToolsProtocol):
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().connection_made(transport)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
+        data = bytes(data)
         if len(data) > MAX_HEAD_BYTES and self._head_bytes is not None:
             for part in (data[:MAX_HEAD_BYTES], data[MAX_HEAD_BYTES:]):
                 if not self.transport.is_closing():

@@ -39,7 +39,7 @@ class Endpoint:
             response = self._refuse(RefusedError(503, "UNAVAILABLE", str(error)))
         except _MISTAKES as error:
             response = self._refuse(RefusedError(400, "BAD_REQUEST", str(error)[:500]))
-        except (KeyError, IndexError):  # our fault, and no missing record
+        except KeyError, IndexError:  # our fault, and no missing record
             raise
         except LookupError as error:
             response = self._refuse(RefusedError(404, "NOT_FOUND", str(error)))

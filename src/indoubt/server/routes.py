@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from starlette.requests import Request
@@ -13,7 +13,6 @@ from indoubt.server.tokens import Role, Token
 
 SMALL_BODY_BYTES = 128 * 1024
 
-Handler = TypeVar("Handler", bound=Callable[..., Any])
 # Where the token is. A browser sends Basic credentials unasked, so only pages, whose forms are signed, take them.
 AuthScheme = Literal["api", "page", "ping"]
 
@@ -47,7 +46,7 @@ class Route(NamedTuple):
 
 
 class Routes(list[Route]):
-    def add(
+    def add[Handler: Callable[..., Any]](
         self, line: str, roles: tuple[Role, ...], *, auth_scheme: AuthScheme = "api", most_bytes: int = SMALL_BODY_BYTES
     ) -> Callable[[Handler], Handler]:
         """A handler that is not async runs in a thread."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 
 from indoubt.ledger.backend import LocalBackend
 from indoubt.ledger.ledger import Ledger
-from indoubt.ledger.operation import Operation, Reply
+from indoubt.ledger.operation import Operation
 from indoubt.server.refusals import RefusedError, bad_token
 from indoubt.server.tokens import TOKENS, Token, digest_of, is_valid
 from indoubt.store.transactions import Transaction
@@ -75,7 +75,7 @@ class Service:
         self._tokens[digest] = token
         return token
 
-    async def perform(self, token: Token, operation: Operation[Reply], guard: Guard | None = None) -> Reply:
+    async def perform[Reply](self, token: Token, operation: Operation[Reply], guard: Guard | None = None) -> Reply:
         reply = await self.backend.submit(_Guarded(token, operation, guard))
         if isinstance(reply, RefusedError):
             self._tokens.pop(token.digest, None)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, finalize
 
 from indoubt.store.base import Change, ConnectionLostError
 from indoubt.store.futures import Threads, Writing
-from indoubt.store.transactions import Reply, Transaction, Transactor
+from indoubt.store.transactions import Transaction, Transactor
 
 
 class _Pending(NamedTuple):
@@ -33,7 +33,7 @@ class AsyncTransactor:
         self._threads = Threads()
         self._batchers: WeakKeyDictionary[object, _LoopBatcher] = WeakKeyDictionary()
 
-    def submit(self, decide: Callable[[Transaction], Reply], *, hopeful: bool) -> Writing[Reply]:
+    def submit[Reply](self, decide: Callable[[Transaction], Reply], *, hopeful: bool) -> Writing[Reply]:
         """`Transactor.run`, without blocking the running event loop."""
         future: Writing[Reply] = Writing()
         if hopeful:
@@ -109,7 +109,7 @@ def _outcomes(apply_all: Callable[[list[Change]], Any], changes: list[Change]) -
         return [copy.copy(error) for _ in changes]  # each caller adds its own traceback and notes
 
 
-def _run_each(commits: "SimpleQueue[Callable[[], None] | None]") -> None:
+def _run_each(commits: SimpleQueue[Callable[[], None] | None]) -> None:
     while (commit := commits.get()) is not None:
         commit()
         del commit  # it holds the batcher, whose end is this thread's

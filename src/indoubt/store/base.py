@@ -155,7 +155,7 @@ class Store(Reader, ABC):
             raise StoreError(f"{self.name} is a backup that was never finished, so it lacks effects. Make a new one")
 
 
-_open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _forking: list[Store] = []
 
 

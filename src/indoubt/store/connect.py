@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from indoubt.store.base import Store, StoreError, Upgrade
+lazy from indoubt.store.sqlite import SqliteStore
 
 
 def open_store(location: str | os.PathLike[str], upgrade: Upgrade, *, timeout: float, create: bool) -> Store:
@@ -19,6 +20,4 @@ def open_store(location: str | os.PathLike[str], upgrade: Upgrade, *, timeout: f
         raise StoreError(f"{scheme}:// is not supported; give the path of a SQLite file, or a postgresql:// URL")
     if text in ("", ":memory:"):
         raise StoreError("a ledger must outlive the process, so it needs a file: give a path such as effects.db")
-    from indoubt.store.sqlite import SqliteStore
-
     return SqliteStore(Path(os.path.realpath(os.path.expanduser(text))), upgrade, timeout, create)

@@ -4,14 +4,13 @@ A long text has a row of its own, so that it is written once however often its d
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from indoubt.store.base import Reader, StoreError
 
-Document = TypeVar("Document")
 Row = tuple[str, str, int, float | None, str]
 
 MAX_INLINE_CHARS = 2000
@@ -21,7 +20,7 @@ _APART = "@"  # in place of the text. No JSON is spelt so
 encode = msgspec.json.Encoder().encode
 
 
-class Space(Generic[Document]):
+class Space[Document]:
     """Its documents must be immutable, since transactions share them. `texts` are the fields that may be long."""
 
     def __init__(

@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 CANCEL_GRACE_SECONDS = 0.25
 MAX_THREADS = 32
 
 
-class Writing(asyncio.Future[Result]):
+class Writing[Result](asyncio.Future[Result]):
     """A write cannot be called back, so a task that is cancelled while it awaits one gives it a moment to finish.
 
     asyncio holds back the cancellation until this is done. `shield` would cost a task.
@@ -39,7 +37,7 @@ class Threads:
     def __init__(self) -> None:
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork has none of its parent's threads
 
-    def complete(self, future: Writing[Result], function: Callable[[], Result]) -> None:
+    def complete[Result](self, future: Writing[Result], function: Callable[[], Result]) -> None:
         def work() -> None:
             result, error = None, None
             try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -32,7 +32,6 @@ from indoubt.store.postgres_session import Session
 
 MAX_CONNECTIONS = 8
 
-Result = TypeVar("Result")
 
 _CLOCK_CHECK_SECONDS = 60.0
 _CLOCK_TOLERANCE_SECONDS = 0.5
@@ -168,7 +167,7 @@ class PostgresStore(Store):
         for _ in range(MAX_CONNECTIONS):
             self._room.put(None)
 
-    def _use(self, action: Callable[..., Result], *args: Any) -> Result:
+    def _use[Result](self, action: Callable[..., Result], *args: Any) -> Result:
         deadline, session = time.monotonic() + self.timeout, None
         try:
             self._room.get(timeout=self.timeout)

@@ -103,7 +103,7 @@ class SqliteStore(Store):
                 file.wait_for_locks(0)
                 file.locks.take_turn(0)
                 return self._commit(file, changes) if file.is_ready_to_write() else None
-            except (BlockingIOError, MovedError, sqlite3.Error):
+            except BlockingIOError, MovedError, sqlite3.Error:
                 return None  # `apply_all` will wait, or say what is wrong
             finally:
                 file.locks.end_turn()

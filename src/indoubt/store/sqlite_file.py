@@ -138,7 +138,7 @@ class SqliteFile:
         try:
             self.check_unmoved()
             self._check_whole_out_of_turn()
-        except (OSError, sqlite3.Error, StoreError):
+        except OSError, sqlite3.Error, StoreError:
             return False
         return True
 

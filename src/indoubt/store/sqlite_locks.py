@@ -18,7 +18,7 @@ _INDEX_IN_USE = 128, 1  # of the -shm file: a first user that can lock this rebu
 _WRITERS_TURN = 0x5000_0000, 1  # of the database, and ours alone
 
 # Closing a descriptor would drop the locks of the program's own connections, so it is kept while there may be any.
-_spare: list["FileLocks"] = []
+_spare: list[FileLocks] = []
 
 
 class FileLocks:
@@ -34,7 +34,7 @@ class FileLocks:
         self.end_turn = _locker(self._database, "F_UNLCK", *_WRITERS_TURN)
 
     @classmethod
-    def for_path(cls, path: str) -> "FileLocks":
+    def for_path(cls, path: str) -> FileLocks:
         for locks in list(_spare):
             if locks.path == path and locks.inode == os.stat(path).st_ino and _take(locks):
                 return locks

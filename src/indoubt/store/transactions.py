@@ -6,13 +6,11 @@ new, that record is the one we just wrote), so most transactions cost no read at
 
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from indoubt.store.base import Change, ConnectionLostError, Store
 from indoubt.store.batching import ThreadBatcher
-from indoubt.store.documents import Document, Row, Space, encode
-
-Reply = TypeVar("Reply")
+from indoubt.store.documents import Row, Space, encode
 
 MAX_BELIEFS = 30_000
 
@@ -33,7 +31,7 @@ class Transaction:
         self.entries: list[tuple[str, str]] = []
         self._beliefs = beliefs
 
-    def get(self, space: Space[Document], key: str) -> Document | None:
+    def get[Document](self, space: Space[Document], key: str) -> Document | None:
         place = space.name, key
         if place in self.seen:
             document: Document | None = self.written[place][1] if place in self.written else self.seen[place][1]
@@ -44,13 +42,13 @@ class Transaction:
             self.remembered.append(place)
         return seen[1]
 
-    def put(self, space: Space[Document], key: str, document: Document, due: float | None = None) -> None:
+    def put[Document](self, space: Space[Document], key: str, document: Document, due: float | None = None) -> None:
         place = space.name, key
         if place not in self.seen:
             self.get(space, key)
         self.written[place] = space, document, due
 
-    def add(self, space: Space[Document], key: str, document: Document) -> None:
+    def add[Document](self, space: Space[Document], key: str, document: Document) -> None:
         """Cheaper than `put`, for a key that is known to be new because of another document that is written."""
         self.added.append((space.name, key, 1, None, encode(document).decode()))
 
@@ -76,7 +74,7 @@ class Transactor:
     def begin(self, *, hopeful: bool) -> Transaction:
         return Transaction(self.store, self._beliefs if hopeful else None)
 
-    def run(
+    def run[Reply](
         self, decide: Callable[[Transaction], Reply], *, hopeful: bool = False, asked: float | None = None
     ) -> Reply:
         """`decide` may run several times, and must give the same end if its change was applied already.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+lazy import psycopg
 
 from indoubt.common.inputs import InputError
 from indoubt.history.record import History, Provenance
@@ -106,8 +107,6 @@ def _contract_for(database: str | None, run_ids: list[str]) -> Iterator[Contract
     if database is None:
         yield study_contract()
         return
-    import psycopg
-
     try:
         connection = psycopg.connect(database, autocommit=True)
     except psycopg.Error as error:

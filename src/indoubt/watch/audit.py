@@ -5,6 +5,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+lazy from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import Struct
 
@@ -128,8 +129,6 @@ def judge_jobs(
 def add_expectations(job_records: Mapping[str, JobRecord], config: Config, now: float) -> None:
     if not (sources := {job: source for job, source in config.generations.items() if job in job_records}):
         return
-    from concurrent.futures import ThreadPoolExecutor
-
     with ThreadPoolExecutor(16) as threads:  # one dead host must not hold up the rest
         found = {source: threads.submit(read_expectation, source, now) for source in set(sources.values())}
     for job, source in sources.items():

@@ -8,6 +8,8 @@ from indoubt.watch.database import DatabaseReceiptStore
 from indoubt.watch.plain import FileReceiptStore
 from indoubt.watch.receipt_store import Location, ReceiptStore
 from indoubt.watch.seals import Sealer
+lazy from indoubt.ledger.remote import RemoteBackend
+lazy from indoubt.watch.remote import RemoteReceiptStore
 
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
@@ -39,8 +41,5 @@ def open_receipt_store(
     if as_lines:
         return FileReceiptStore(Path(location).expanduser(), Sealer(key), ledger)
     if is_server(location):
-        from indoubt.ledger.remote import RemoteBackend
-        from indoubt.watch.remote import RemoteReceiptStore
-
         return RemoteReceiptStore(RemoteBackend(os.fspath(location), token, timeout=10.0))
     return DatabaseReceiptStore(open_local(location, create=create), Sealer(key))

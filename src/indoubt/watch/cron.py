@@ -7,6 +7,9 @@ from array import array
 from bisect import bisect_right
 from datetime import datetime
 from zoneinfo import ZoneInfo
+lazy from zoneinfo import available_timezones
+
+lazy from cronsim import CronSim, CronSimError
 
 MAX_COUNTED_DUES = 100_000
 
@@ -25,8 +28,6 @@ _MACROS = {
 
 def check_cron(text: str) -> str:
     """The expression in its plainest spelling."""
-    from cronsim import CronSim, CronSimError
-
     fields = _MACROS.get(text.strip().lower(), text).split()
     if len(fields) == 6:
         raise ValueError(
@@ -49,9 +50,7 @@ def check_cron(text: str) -> str:
 def check_zone(name: str) -> str:
     try:
         return ZoneInfo(name).key
-    except (LookupError, ValueError, OSError):
-        from zoneinfo import available_timezones
-
+    except LookupError, ValueError, OSError:
         if known := {zone.lower(): zone for zone in available_timezones()}.get(name.strip().lower()):
             return known
         raise ValueError(f"{name!r} is not a time zone; write one such as Europe/Berlin") from None
@@ -76,10 +75,8 @@ def count_dues(cron: str, zone: str, first: float, until: float) -> tuple[int, f
 
 
 @functools.lru_cache(maxsize=2048)
-def _dues_of_day(cron: str, zone: str, day: float) -> "array[float]":
+def _dues_of_day(cron: str, zone: str, day: float) -> array[float]:
     """Those of one UTC day, and the first after it."""
-    from cronsim import CronSim
-
     dues, start = array("d"), day * _DAY
     # Started inside a repeated hour, cronsim can go back in time; and two skipped minutes share one due.
     for moment in CronSim(cron, datetime.fromtimestamp(start - _LONGEST_CLOCK_CHANGE, ZoneInfo(zone))):

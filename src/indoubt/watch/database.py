@@ -7,7 +7,7 @@ from typing import Any
 from indoubt.ledger.backend import LocalBackend
 from indoubt.ledger.tables import address, check_name
 from indoubt.store.base import Reader
-from indoubt.store.documents import Document, Space
+from indoubt.store.documents import Space
 from indoubt.watch.operations import (
     DAMAGE,
     HEADS,
@@ -90,11 +90,11 @@ class DatabaseReceiptStore(ReceiptStore):
                 self.put(DAMAGE, job, found.get(job))
         return found
 
-    def document(self, space: Space[Document], key: str) -> Document | None:
+    def document[Document](self, space: Space[Document], key: str) -> Document | None:
         row = self.ledger.store.read(space.name, key)
         return space.decode(row[1]) if row else None
 
-    def documents(self, space: Space[Document], reader: Reader | None = None) -> dict[str, Document]:
+    def documents[Document](self, space: Space[Document], reader: Reader | None = None) -> dict[str, Document]:
         return {key: space.decode(body) for key, body in (reader or self.ledger.store).scan(space.name)}
 
     def put(self, space: Space[Any], key: str, document: object) -> None:

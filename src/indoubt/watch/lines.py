@@ -81,7 +81,7 @@ class LineReader:
                 receipts = self._decode_dated(block)
             for receipt in receipts:
                 receipt.at, receipt.next_due = _seconds(receipt.at), _seconds(receipt.next_due)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except msgspec.DecodeError, ValueError, RecursionError:
             return None
         return receipts
 
@@ -113,7 +113,7 @@ class LineReader:
 def _may_grow(tail: bytes) -> bool:
     try:
         _decode_any(tail)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return tail.startswith(b"{") and len(tail) < MAX_RECEIPT_BYTES
     return False
 

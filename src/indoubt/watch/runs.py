@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
+lazy import asyncio
 
 from indoubt.common.durations import Duration
 from indoubt.watch.config import Config, default_location, load_config
@@ -50,7 +51,7 @@ class Watch:
         found = {source: _read_now(source) for source in sources}
         self._generations = {job: found[source] for job, source in config.generations.items() if source in found}
 
-    def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> "WatchedRun":
+    def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> WatchedRun:
         return WatchedRun(self._write, job, {"period": every, "valid_for": valid_for})
 
     def close(self) -> None:
@@ -111,8 +112,6 @@ class WatchedRun:
         return self.__enter__()
 
     async def __aexit__(self, *outcome: Any) -> None:
-        import asyncio
-
         await asyncio.to_thread(self.__exit__, *outcome)
 
     def _report_start(self, at: float) -> None:

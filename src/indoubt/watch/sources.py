@@ -4,6 +4,9 @@ import os
 import time
 from pathlib import Path
 from typing import NamedTuple
+lazy import http.client
+lazy import urllib.error
+lazy import urllib.request
 
 import msgspec
 from msgspec import Struct
@@ -77,10 +80,6 @@ def read_clock(url: str) -> float:
 
 
 def fetch(url: str, *, any_status: bool = False) -> Answer:
-    import http.client
-    import urllib.error
-    import urllib.request
-
     try:
         request = urllib.request.Request(url, headers={"Cache-Control": "no-cache"})
         try:

@@ -50,7 +50,7 @@ class JobSummary:
     is_sealed: bool = False
     is_disordered: bool = False
 
-    def copy(self) -> "JobSummary":
+    def copy(self) -> JobSummary:
         return JobSummary(*_fields_of(self))
 
 

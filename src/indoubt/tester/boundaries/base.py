@@ -97,7 +97,7 @@ class RunContext:
     tls: Callable[[], ssl.SSLContext] | None
     unix_time: Callable[[], float]  # as the agent reads it
     site_of: Callable[[int], str | None]  # the user's line behind a client's port
-    submit: Callable[["Boundary", str, Caller, Callable[[], Call]], None]
+    submit: Callable[[Boundary, str, Caller, Callable[[], Call]], None]
     report_unserved: Callable[[str, str], None]
     report_damage: Callable[[], None]
     answering_calls: Callable[[], AbstractContextManager[None]]  # around a wait for a lock that a worker may hold

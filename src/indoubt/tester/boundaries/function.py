@@ -106,7 +106,7 @@ class FunctionBoundary(Boundary):
         else:
             done(self._stub(request.write))
 
-    def _open(self, called: FunctionCalled, caller: "_FunctionCaller") -> Call:
+    def _open(self, called: FunctionCalled, caller: _FunctionCaller) -> Call:
         store, request = self._store, _Request(called.arguments)
         site = called.site and self.context.workspace.describe(called.site)
         event = ToolCall(SERVICE, called.function, "read", site=site)

@@ -1,13 +1,13 @@
 """A mail message as a payload, whether it came over SMTP or inside a request."""
 
+lazy import email.policy
+
 from indoubt.tester.boundaries.payload import Payload, digest
 from indoubt.tester.errors import UnservedError
 
 
 def read_mail(content: bytes, headers: tuple[str, ...] = ("subject",)) -> Payload:
     """What its reader would see. The date and the MIME boundaries are new on every attempt."""
-    import email.policy  # most checks never need it
-
     try:
         message = email.message_from_bytes(content, policy=email.policy.default)
         payload: Payload = {

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
+lazy import email.parser
+lazy import email.policy
 
 import msgspec
 
@@ -16,7 +18,7 @@ from indoubt.tester.net.http_server import Request
 
 MAX_NESTING = 100
 
-MISSING = object()
+MISSING = sentinel("MISSING")
 
 Payload = dict[str, Any]
 
@@ -90,9 +92,6 @@ def read_form(text: str) -> Payload:
 
 
 def _read_multipart(kind: str, body: bytes) -> Payload:
-    import email.parser  # most checks never need it
-    import email.policy
-
     # Parsed, because the boundary is random: as bytes, no retry would match its first attempt.
     parser = email.parser.BytesParser(policy=email.policy.HTTP)
     message = parser.parsebytes(b"Content-Type: %s\r\n\r\n%s" % (kind.encode("latin-1"), body))

@@ -21,7 +21,7 @@ class Record:
     payload: Payload = field(compare=False)  # the digest stands for it
     digest: str
     key: str | None
-    changes: list["Record"] = field(default_factory=list)  # later updates and deletes of it
+    changes: list[Record] = field(default_factory=list)  # later updates and deletes of it
     deletes: bool = False
     time: float = field(default=0.0, compare=False)  # where it matters, nothing is pruned
     bare_id: str | None = None  # what {id} means in a template that spells the id its own way

@@ -3,7 +3,6 @@
 import ipaddress
 import re
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -15,10 +14,11 @@ VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 DOTTED_PATH = re.compile(r"\w+(\.\w+)+")
 
 _HOST = re.compile(r"([a-z0-9-]+\.)+[a-z][a-z0-9-]*(:[1-9]\d{0,4})?|localhost:[1-9]\d{0,4}")
-_Entry = TypeVar("_Entry", bound=Struct)
 
 
-def read_named(shape: type[_Entry], section: str, table: object, most: int | None = MAX_SERVICES) -> dict[str, _Entry]:
+def read_named[Entry: Struct](
+    shape: type[Entry], section: str, table: object, most: int | None = MAX_SERVICES
+) -> dict[str, Entry]:
     """A table of tables, such as [services.NAME]."""
     if not isinstance(table, dict):
         raise InputError(f"{section}: expected a table; each entry needs a name, as in [{section}.NAME]")

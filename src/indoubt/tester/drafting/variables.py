@@ -48,7 +48,7 @@ class Project:
     samples: dict[str, str]
 
     @classmethod
-    def read(cls, folder: Path, command: Sequence[str], *, loads_dotenv: bool = False) -> "Project":
+    def read(cls, folder: Path, command: Sequence[str], *, loads_dotenv: bool = False) -> Project:
         source, values = "\n".join([" ".join(command), *_read_sources(folder)]), _read_dotenv(folder / ".env")
         samples = _read_dotenv(folder / ".env.sample") | _read_dotenv(folder / ".env.example")
         is_loaded = loads_dotenv or _LOADS_DOTENV.search(source) is not None

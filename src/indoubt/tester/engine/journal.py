@@ -1,11 +1,8 @@
 """Writes down a run's events as they happen."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from indoubt.history.events import AnyEvent
-
-Recorded = TypeVar("Recorded", bound=AnyEvent)
 
 
 class Journal:
@@ -16,7 +13,7 @@ class Journal:
         self.now = now
         self.on_event: Callable[[AnyEvent], None] | None = None
 
-    def record(self, event: Recorded, actor: str) -> Recorded:
+    def record[Recorded: AnyEvent](self, event: Recorded, actor: str) -> Recorded:
         event.seq = len(self.events) + 1
         event.time = round(self.now(), 6)
         event.actor = actor

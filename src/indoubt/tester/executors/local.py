@@ -23,7 +23,7 @@ class Result(Struct):
     states: list[tuple[int, str]]  # between workers: how many events came before, and a digest of files and world
 
     @classmethod
-    def of(cls, outcome: RunOutcome) -> "Result":
+    def of(cls, outcome: RunOutcome) -> Result:
         states = [(len(point.events), point.state) for point in outcome.savepoints if point.state]
         return cls(outcome.events, outcome.run_id, states)
 

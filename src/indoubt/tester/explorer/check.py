@@ -32,6 +32,8 @@ from indoubt.tester.explorer.shrink import mark_flaky, shrink
 from indoubt.tester.explorer.tally import Tally
 from indoubt.tester.options import Options
 from indoubt.tester.runner.setup import Setup
+lazy from indoubt.tester.explorer.cluster import ClusterRuns
+lazy from indoubt.tester.explorer.cluster_worker import pack
 
 
 class CheckInterrupted(KeyboardInterrupt):
@@ -131,9 +133,6 @@ class _Check:
         options, baseline, setup = self._options, self._baseline, self._pool.setup
         runs: Runs = LocalRuns(self._pool, baseline.plan)
         if self._client:
-            from indoubt.tester.explorer.cluster import ClusterRuns
-            from indoubt.tester.explorer.cluster_worker import pack
-
             sources = [Path(os.path.normpath(setup.contract.folder / name)) for name in self._provenance.sources]
             runs = self._stack.enter_context(
                 closing(ClusterRuns(self._client, pack(setup, options, baseline, sources)))

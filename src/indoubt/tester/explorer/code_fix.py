@@ -38,7 +38,7 @@ def locate_in_code(finding: Finding, contract: Contract) -> None:
     try:
         tree, lines = ast.parse(data := path.read_bytes()), data.decode().splitlines(keepends=True)
         line = lines[int(number) - 1].strip()
-    except (SyntaxError, ValueError, IndexError):  # a newer Python's, or edited since
+    except SyntaxError, ValueError, IndexError:  # a newer Python's, or edited since
         return
     finding.line = None if _SECRET.search(line) else line
     around = [node for node in ast.walk(tree) if _spans(node, int(number))]

@@ -29,7 +29,7 @@ class Trace(Struct):
     history: History
 
     @classmethod
-    def of(cls, history: History) -> "Trace":
+    def of(cls, history: History) -> Trace:
         graded = grade(history)
         return cls(graded.verdict, sorted({violation.code for violation in graded.violations}), history)
 

@@ -40,11 +40,11 @@ class Response:
     is_cut: bool = False
 
     @classmethod
-    def json(cls, status: int, value: object, headers: dict[str, str] | None = None) -> "Response":
+    def json(cls, status: int, value: object, headers: dict[str, str] | None = None) -> Response:
         return cls(status, msgspec.json.encode(value), {"Content-Type": "application/json", **(headers or {})})
 
     @classmethod
-    def events(cls, events: Iterable[tuple[str | None, object]]) -> "Response":
+    def events(cls, events: Iterable[tuple[str | None, object]]) -> Response:
         """Server-sent events, each a name and its JSON. Text is sent as it is."""
         body = b"".join(
             (b"event: %s\n" % name.encode() if name else b"")
@@ -53,11 +53,11 @@ class Response:
         )
         return cls(200, body, {"Content-Type": "text/event-stream"})
 
-    def cut_in_half(self) -> "Response":
+    def cut_in_half(self) -> Response:
         return replace(self, is_cut=True)
 
     @classmethod
-    def error(cls, status: int, message: str, headers: dict[str, str] | None = None) -> "Response":
+    def error(cls, status: int, message: str, headers: dict[str, str] | None = None) -> Response:
         return cls.json(status, {"error": {"type": "api_error", "message": message}}, headers)
 
 
@@ -73,7 +73,7 @@ class Connection:
         self,
         reactor: Reactor,
         accepted: tuple[socket.socket, int],
-        on_request: Callable[["Connection", Request], None],
+        on_request: Callable[[Connection, Request], None],
         on_unreadable: Callable[[str], None],
         tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:

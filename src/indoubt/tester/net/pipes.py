@@ -26,7 +26,7 @@ class Pipe:
         reactor.pipes.add(self)
 
     @classmethod
-    def over(cls, reactor: Reactor, connection: socket.socket, on_data: Callable[[bytes], None]) -> "Pipe":
+    def over(cls, reactor: Reactor, connection: socket.socket, on_data: Callable[[bytes], None]) -> Pipe:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         descriptor = connection.detach()

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+lazy import trustme
+lazy from cryptography import x509
+lazy from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
+
 _TRUST_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO"),
     *("NODE_EXTRA_CA_CERTS", "DENO_CERT"),
@@ -18,10 +22,6 @@ class Authority:
     """Issues a certificate for whatever host a client asks for."""
 
     def __init__(self, folder: Path, *, also_system: bool) -> None:
-        import trustme  # it loads cryptography, which most checks never need
-        from cryptography import x509
-        from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
-
         self._issuer = trustme.CA()
         self._lock = threading.Lock()
         self._contexts: dict[str, ssl.SSLContext] = {}

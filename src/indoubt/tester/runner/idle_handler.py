@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
@@ -20,8 +20,6 @@ _LAST_LOOK_SECONDS = 0.05
 # Idleness must last this long to count as endless. With no withheld reply to explain it, be more careful.
 _ENDLESS_PROOF_SECONDS = {True: 0.004, False: 1.0}
 _TURN = "turn"
-
-_Seen = TypeVar("_Seen")
 
 
 class _Wait(NamedTuple):
@@ -135,7 +133,7 @@ class IdleHandler:
     def _find_idleness(self) -> Snapshot | None:
         return self._look_twice(take_snapshot)
 
-    def _look_twice(self, look: Callable[[int, Collection[int]], _Seen | None]) -> _Seen | None:
+    def _look_twice[Seen](self, look: Callable[[int, Collection[int]], Seen | None]) -> Seen | None:
         first = look(self._init_pid, self._held_threads)
         if first is None or self._reactor.poll(0):
             return None

@@ -99,7 +99,7 @@ class ClaimReader:
             value = msgspec.json.decode(line) if line.startswith("{") else {}
             if self._takes_notes and "note" in value and "status" not in value:
                 return msgspec.convert(value, Note)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             return None
         status, effects, branches = str(value.get("status")).lower(), value.get("effects"), value.get("branches")
         if status not in get_args(ClaimStatus):

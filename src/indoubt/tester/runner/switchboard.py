@@ -23,7 +23,7 @@ class Switchboard:
         def on_ready() -> None:
             try:
                 connection, address = listener.accept()
-            except (BlockingIOError, ConnectionError):
+            except BlockingIOError, ConnectionError:
                 return
             accept((connection, address[1] if isinstance(address, tuple) else 0))
 

@@ -42,7 +42,7 @@ class JobTrigger:
         self._is_sent = self._is_asking = self._is_second = False
         self._sender: Process | None = None
 
-    def again(self, on_answer: Callable[[bytes], None]) -> "JobTrigger":
+    def again(self, on_answer: Callable[[bytes], None]) -> JobTrigger:
         """The same job, delivered to the same process once more."""
         second = copy.copy(self)
         second.status, second._sender, second._on_answer, second._is_second = None, None, on_answer, True

@@ -22,7 +22,7 @@ class WorkerProcess:
     trigger: JobTrigger | None
     connections: WeakSet[Pipe] = field(default_factory=WeakSet)
 
-    def deliver_again(self, name: str, on_answer: Callable[[bytes], None]) -> "WorkerProcess":
+    def deliver_again(self, name: str, on_answer: Callable[[bytes], None]) -> WorkerProcess:
         """A server's second copy of the job, which shares all but its trigger."""
         assert self.trigger is not None
         return replace(self, name=name, trigger=self.trigger.again(on_answer))

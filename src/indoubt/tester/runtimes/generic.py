@@ -29,7 +29,7 @@ class Runtime:
     def library_versions(self) -> dict[str, str]:
         return {}
 
-    def fork_entry(self, server: "Runtime", in_view: Callable[[str], str]) -> dict[str, Any] | None:
+    def fork_entry(self, server: Runtime, in_view: Callable[[str], str]) -> dict[str, Any] | None:
         """What a fork of that runtime's server would run in this program's place, if one can."""
         return None
 

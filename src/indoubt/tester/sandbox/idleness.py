@@ -75,7 +75,7 @@ def take_snapshot(init_pid: int, held: Collection[int] = ()) -> Snapshot | None:
             if call != "child":
                 snapshot.waiting_for_input.add(pid)
             snapshot.run_counts.append(_read(f"{thread}/schedstat"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return snapshot
 

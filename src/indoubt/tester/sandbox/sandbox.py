@@ -50,7 +50,7 @@ class NoFilterError(Exception):
 class Sandbox:
     """With namespaces, one sandbox is a template that runs nothing, and the others are forks of it."""
 
-    def __init__(self, spec: SandboxSpec, origin: "Launch | Sandbox", *, is_template: bool = False) -> None:
+    def __init__(self, spec: SandboxSpec, origin: Launch | Sandbox, *, is_template: bool = False) -> None:
         self.spec = spec
         self.folder = Path(tempfile.mkdtemp(prefix="", dir=spec.scratch))
         self.attempts: dict[Attempt, None] = {}  # in order, until the runner takes them
@@ -159,7 +159,7 @@ class Sandbox:
     def _expecting_init(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, OSError):
+        except EOFError, OSError:
             last_words = ""
             with suppress(OSError):
                 last_words = self._log.read_text(errors="replace").strip()[-2000:]

@@ -42,7 +42,7 @@ class SandboxSpec:
         hidden = {str(path) for pattern in self.hidden for path in Path(self.project).glob(pattern)}
         return plan_copy(self.project, self.must_copy, {str(self.scratch), *hidden})
 
-    def made_private(self, write: RefusedWrite | MovedFolder) -> "SandboxSpec | None":
+    def made_private(self, write: RefusedWrite | MovedFolder) -> SandboxSpec | None:
         """The spec under which this write would work and be harmless, if there is one."""
         if isinstance(write, MovedFolder):
             return None if self.copies_project else replace(self, copies_project=True)
@@ -64,7 +64,7 @@ class SandboxSpec:
         apart = [layer for layer in self.outside_layers if not is_within(layer, folder)]
         return replace(self, outside_layers=(*apart, folder))
 
-    def without_overlay_for(self, write: RefusedWrite | MovedFolder) -> "SandboxSpec":
+    def without_overlay_for(self, write: RefusedWrite | MovedFolder) -> SandboxSpec:
         return replace(self, refused_layers=(*self.refused_layers, _folder_to_overlay(write.path) or ""))
 
 

@@ -101,5 +101,5 @@ class Supervisor:
             return errno.EPERM
         except FileNotFoundError:
             return errno.EBADF
-        except (OSError, OverflowError, struct.error):
+        except OSError, OverflowError, struct.error:
             return errno.EFAULT

@@ -139,7 +139,7 @@ class Workspace:
                         saved.append(SavedFile(layer.seen + name, status.st_mode, status.st_mtime_ns, content))
                     else:
                         return None
-        except (OSError, CannotResetError):
+        except OSError, CannotResetError:
             return None
         return saved
 

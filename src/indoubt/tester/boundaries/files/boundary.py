@@ -35,7 +35,7 @@ class FileCaller:
 
     trap: Trap
     operation: Operation
-    boundary: "FilesBoundary"
+    boundary: FilesBoundary
 
     def deliver(self, response: int | None) -> None:
         """With None, the call stays held."""

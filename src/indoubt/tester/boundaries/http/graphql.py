@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+lazy import graphql
+
 from indoubt.tester.boundaries.payload import Payload, leaves, read_payload
 from indoubt.tester.boundaries.records import Record
 from indoubt.tester.errors import UnservedError
@@ -68,11 +70,9 @@ def read_operation(request: Request) -> GraphqlOperation | None:
     text, wanted = payload.get("query") or (is_bare and payload.get("body")), payload.get("operationName")
     if not isinstance(text, str) or not _LOOKS_LIKE_IT.match(text):
         return None
-    import graphql  # most checks never need it
-
     try:
         definitions: Any = graphql.parse(text, no_location=True, max_tokens=MAX_TOKENS).definitions
-    except (graphql.GraphQLError, RecursionError):
+    except graphql.GraphQLError, RecursionError:
         return None
     fragments = {each.name.value: each for each in definitions if each.kind == "fragment_definition"}
     for each in definitions:

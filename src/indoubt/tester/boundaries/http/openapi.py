@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
+lazy import yaml
 
 from indoubt.common.inputs import read_text
 from indoubt.tester.boundaries.http.keys import apparent_place
@@ -30,8 +31,6 @@ def read_openapi(path: Path) -> Profile:
 
 
 def _parse(text: str, name: str) -> Schema:
-    import yaml  # most checks never need it
-
     try:
         if text.lstrip().startswith("{"):
             spec = msgspec.json.decode(text)

@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
+lazy import http.client
 
 import msgspec
 
@@ -61,8 +62,6 @@ class UpstreamStandIn(ServiceStandIn):
 
 def fetch(base: str, method: str, target: str, headers: dict[str, str], body: bytes) -> Response:
     """One request to a real server. It blocks the reactor, and with it the clock, as a reply that is owed should."""
-    import http.client  # most checks never need it
-
     url = urlsplit(base)
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     try:

@@ -59,7 +59,7 @@ def _reset(context: RunContext, upstream: Upstream, folder: Path, url: str) -> N
         raise CannotStartError(f"its upstream could not be reset: {error}") from None
 
 
-def _await_listening(server: "subprocess.Popen[bytes]", url: str, name: str) -> None:
+def _await_listening(server: subprocess.Popen[bytes], url: str, name: str) -> None:
     address, deadline = urlsplit(url), time.monotonic() + PATIENCE_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         try:

@@ -119,7 +119,7 @@ class McpBoundary(Boundary):
         self.context.reactor.forget(relay.fileno())
         try:
             wanted, (agent_output, agent_input) = Channel(relay).receive()
-        except (EOFError, OSError):  # it was killed as it started
+        except EOFError, OSError:  # it was killed as it started
             relay.close()
             return
         (server_input, to_server), (from_server, server_output) = os.pipe(), os.pipe()

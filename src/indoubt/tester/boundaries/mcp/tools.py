@@ -36,7 +36,7 @@ def read_message(data: bytes | bytearray) -> Message:
     """Empty for anything that is not a single JSON-RPC message."""
     try:
         message = msgspec.json.decode(data)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         if b'"tools/call"' in data:  # it would reach the server unseen
             raise UnservedError("the agent sent a tool call that is not valid JSON, or has half a character") from None
         return {}

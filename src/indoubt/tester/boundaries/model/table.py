@@ -19,10 +19,10 @@ class Step(Struct, frozen=True, kw_only=True):
     reuse: Annotated[dict[str, str], Meta(examples=['{ customer = "customer_id" }'])] = {}
     say: Annotated[str | None, Meta(examples=['"Order A-17 is refunded."'])] = None
     output: Annotated[dict[str, Any] | None, Meta(examples=["{ refunded = true }"])] = None
-    parallel: "list[Step]" = []
+    parallel: list[Step] = []
 
     @property
-    def calls(self) -> "list[Step]":
+    def calls(self) -> list[Step]:
         return [self] if self.tool is not None else self.parallel
 
 

@@ -1,7 +1,7 @@
 """What a workflow stores during a run: its checkpoints, its state files, its ledger, and what its commands set up."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from indoubt.history.events import CheckpointSaved, CheckpointWrite
 from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
@@ -15,9 +15,7 @@ from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.errors import CannotStartError, UnservedError
 from indoubt.tester.net.endpoints import Endpoint
 from indoubt.tester.probe import protocol
-
-if TYPE_CHECKING:
-    from indoubt.tester.boundaries.workflow.ledger_tap import LedgerTap
+lazy from indoubt.tester.boundaries.workflow.ledger_tap import LedgerTap
 
 _NEVER_ATTACHED = {
     "checkpoints": "workflow.checkpoints: no LangGraph saver wrote a checkpoint. Compile the graph with a "
@@ -132,9 +130,7 @@ class WorkflowBoundary(Boundary):
             case _:
                 caller.deliver(protocol.Proceed())
 
-    def _open_tap(self, location: str) -> "LedgerTap":
-        from indoubt.tester.boundaries.workflow.ledger_tap import LedgerTap
-
+    def _open_tap(self, location: str) -> LedgerTap:
         context, workspace = self.context, self.context.workspace
         location = location.replace("{run_id}", context.run_id)
         if "://" not in location:
