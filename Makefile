@@ -21,8 +21,8 @@ test-slow: $(VENV)/dev.installed
 	$(VENV)/bin/python -m compileall -q src
 	$(VENV)/bin/pytest --quiet --numprocesses 3 -m slow
 
-# The oldest and the newest interpreter that an agent may have. Without them, their tests are skipped.
-pythons: .pythons/3.9/bin/python .pythons/3.15/bin/python
+# Interpreters that an agent may have, where its libraries need an older one. Without them, their tests are skipped.
+pythons: .pythons/3.9/bin/python .pythons/3.14/bin/python
 
 .pythons/%/bin/python: | $(VENV)/dev.installed
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.pythons/$* --channel conda-forge python=$*; \

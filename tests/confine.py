@@ -38,7 +38,7 @@ def become_nobody():
     """The interpreter or the checkout may be in root's home. In mounts of our own, just those two are shown."""
     call("unshare", 0x20000)
     call("mount", None, b"/", None, 0x44000, None)
-    needed = {Path(sys.base_prefix).resolve(), Path(__file__).resolve().parent.parent}
+    needed = {Path(sys.base_prefix), Path(sys.base_prefix).resolve(), Path(__file__).resolve().parent.parent}
     opened = {path: os.open(path, os.O_PATH) for path in needed}
     for path in sorted(needed):
         closed = next((each for each in reversed(path.parents) if each.exists() and not each.stat().st_mode & 1), None)

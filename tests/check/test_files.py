@@ -93,6 +93,7 @@ def test_the_filter_holds_files_where_the_kernel_has_no_landlock(project):
     assert (result.exit_code, target.read_text(), str(target) in result.doubts) == (3, "mine", True)
 
 
+@pytest.mark.slow
 def test_state_at_an_absolute_path_lasts_for_one_run(system, outside):
     source = f"""
         marker = "{outside}/sent"
@@ -273,6 +274,7 @@ def test_saved_state_outside_the_project_is_suspected(system, outside):
     assert (result.exit_code, f"after looking at {outside}/precious.txt." in "".join(result["notes"])) == (3, True)
 
 
+@pytest.mark.slow
 def test_an_npm_project_with_no_edit(system):
     need("npm")
     system.file("package.json", json.dumps({"name": "refunds", "scripts": {"start": "node src/index.js"}}))

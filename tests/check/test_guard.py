@@ -160,9 +160,8 @@ def test_where_nothing_can_hold_a_program_it_is_refused_with_the_way_to_docker(p
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_another_system_is_sent_to_docker(project, platform):
-    source = (
-        f"import sys, indoubt.cli, indoubt.reports.terminal; sys.platform = {platform!r}; sys.exit(indoubt.cli.main())"
-    )
+    source = "import shutil, sys, indoubt.cli, indoubt.reports.terminal; "
+    source += f"sys.platform = {platform!r}; sys.exit(indoubt.cli.main())"
     command = [sys.executable, "-c", source, "check", project.write("post()").folder]
     refused = subprocess.run(command, cwd=project.root, capture_output=True, text=True, check=False)
     assert (refused.returncode, "docker run" in refused.stderr) == (2, True)

@@ -82,6 +82,7 @@ lookup_reply = { object = "list", data = "{records}", has_more = false }
 
 
 @pytest.mark.parametrize("words", [[], ["--cold"]])
+@pytest.mark.slow
 def test_stripes_sdk(project, words):
     source = """
         import stripe

@@ -201,6 +201,7 @@ def test_on_a_terminal_it_asks_whether_a_key_is_honoured(project, answer, verdic
 
 
 @pytest.mark.parametrize("call", ["post(key='k')", "post({'order': 'A-17', 'idempotency_key': 'k'})"])
+@pytest.mark.slow
 def test_a_key_that_nobody_vouches_for_earns_no_pass_and_one_line_settles_it(project, call):
     project.draft(call)
     result = project.check()

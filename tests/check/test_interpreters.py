@@ -1,4 +1,4 @@
-"""The probe runs in the agent's own interpreter. These are the oldest that it claims, and the newest that there is."""
+"""The probe runs in the agent's own interpreter. These are the oldest and the newest before our own."""
 
 import shutil
 import subprocess
@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support import CRASH_AFTER, NO_NAMESPACES, REFUND, ROOT, TIMEOUT_BEFORE, WAITS, missing
 
-VERSIONS = ["3.9", "3.15"]  # `make pythons` installs these
+VERSIONS = ["3.9", "3.14"]  # `make pythons` installs these
 
 
 @pytest.fixture(params=VERSIONS)
@@ -37,8 +37,8 @@ def test_a_whole_check_with_forks_a_fixed_host_and_saved_state(project, python, 
 
 
 def test_every_kind_of_wait_is_on_the_virtual_clock(project, python):
-    source = "\n".join(["from datetime import datetime", "before = datetime.now()", *WAITS.values()])
-    source += f"\nassert (datetime.now() - before).total_seconds() >= {3600 * len(WAITS) - 1}\npost(key='k')"
+    source = "\n".join(["from datetime import datetime", "before = datetime.utcnow()", *WAITS.values()])
+    source += f"\nassert (datetime.utcnow() - before).total_seconds() >= {3600 * len(WAITS) - 1}\npost(key='k')"
     result = project.write(source, command=[python, "agent.py"]).check(depth=0)
     assert (result["verdict"], result["workers"]) == ("recovered", "forked"), result.doubts + result.stderr
 

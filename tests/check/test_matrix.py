@@ -389,6 +389,7 @@ def test_damage_to_a_checkpoint_that_is_never_read_accuses_nobody(project):
     assert [fault["kind"] for fault in result.events("fault")] == ["crash"]
 
 
+@pytest.mark.slow
 def test_random_schedules_are_seeded_and_wait_for_the_systematic_ones(project):
     project.write("post(key='k')", agent="restarts = 5")
     first, again, other = (project.check("--random", 12, "--seed", seed) for seed in "aab")

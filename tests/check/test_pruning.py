@@ -21,6 +21,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("name", every if metafunc.config.getoption("--full") else QUICK)
 
 
+@pytest.mark.slow
 def test_pruning_keeps_a_specimens_codes(project, name, full):
     kinds = None if full else "crash,error"
     whole, sound, likely = check_each_way(project, "none", "sound", "likely", kinds=kinds, path=SPECIMENS / name)

@@ -111,6 +111,7 @@ DOTENV = "os.environ.update(line.split('=') for line in open('.env').read().spli
 
 
 @pytest.mark.parametrize("host", [None, "smtp.mail.test", "localhost"], ids="host in .env: {}".format)
+@pytest.mark.slow
 def test_init_then_check_with_no_edit(project, host):
     if host:
         project.file(".env", f"SMTP_HOST={host}\nSMTP_PORT=2626\nSMTP_USER=u\nSMTP_PASSWORD=SECRET")

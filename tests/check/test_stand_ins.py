@@ -103,6 +103,7 @@ say("committed" if seen.startswith("201") else "unknown")
 
 
 @pytest.mark.parametrize("ask", ASK)
+@pytest.mark.slow
 def test_the_model_retries_a_failure_with_new_ids_and_words_and_then_gives_up(project, ask):
     tool = """
 def refund(reason):

@@ -65,6 +65,7 @@ def test_the_fix_that_a_finding_prints_makes_the_check_pass(project):
     assert project.check(depth=2)["verdict"] == "recovered"
 
 
+@pytest.mark.slow
 def test_a_check_names_the_sdks_own_retry_and_its_switch_ends_the_duplicate(project):
     source = """
         from slack_sdk import WebClient

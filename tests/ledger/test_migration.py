@@ -18,6 +18,12 @@ from indoubt.ledger import version1
 
 RELEASE = "1a38113"
 
+# The release passes its timeout by position, which Python 3.15 refuses.
+AS_IN_OLDER_PYTHON = """
+import sqlite3
+sqlite3.connect = lambda path, timeout, connect=sqlite3.connect, **more: connect(path, timeout=timeout, **more)
+"""
+
 # Both releases run this. `act` stands for the service.
 PROGRAM = """
 import dataclasses, datetime, decimal, httpx, pydantic
@@ -104,7 +110,7 @@ def released(tmp_path_factory):
 def old_worker(released, location):
     """It has written one of everything, and is still connected."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    source = PROGRAM + WRITE
+    source = AS_IN_OLDER_PYTHON + PROGRAM + WRITE
     with subprocess.Popen([sys.executable, "-c", source, location], env=released, text=True, **pipes) as worker:
         worker.doubtful, worker.results = (worker.stdout.readline().strip() for _ in range(2))
         assert worker.results, worker.stderr.read()

@@ -86,9 +86,9 @@ def test_bad_requests_get_a_4xx(server):
         answer = server.ask(token, line, content=content)
         assert (answer.status_code, bool(answer.json()["message"])) == (status, True), (line, answer.text)
     for head, status in [
-        (f"POST /ping/{worker}/a HTTP/1.1\r\nContent-Length: 9999999999\r\n\r\n", b"413"),
-        ("POST /v1/effects/start HTTP/1.1\r\nContent-Length: 999\r\n\r\n", b"401"),
-        ("GET /health HTTP/1.1\r\nLong: ".ljust(2**16, "x"), b"400"),
+        (f"POST /ping/{worker}/a HTTP/1.1\r\nHost: a\r\nContent-Length: 9999999999\r\n\r\n", b"413"),
+        ("POST /v1/effects/start HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n\r\n", b"401"),
+        ("GET /health HTTP/1.1\r\nHost: a\r\nLong: ".ljust(2**16, "x"), b"400"),
         ("nonsense\r\n\r\n", b"400"),
     ]:
         with socket.create_connection(("127.0.0.1", server.url.rpartition(":")[2]), timeout=30) as connection:

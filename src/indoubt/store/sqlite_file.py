@@ -33,7 +33,9 @@ class MovedError(StoreError):
 
 
 def connect(path: str, timeout: float) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False, cached_statements=512)
+    connection = sqlite3.connect(
+        path, timeout=timeout, isolation_level=None, check_same_thread=False, cached_statements=512
+    )
     connection.execute("PRAGMA fullfsync = ON")  # macOS flushes no further than the drive's cache without it
     connection.create_function(FENCE, 0, int)
     return connection

@@ -195,7 +195,7 @@ class FileReceiptStore(ReceiptStore):
         """SQLite's lock works on every system, and ends with its process."""
         self._beside()
         try:
-            with closing(sqlite3.connect(self._folder / "lock", _LOCK_SECONDS, isolation_level=None)) as lock:
+            with closing(sqlite3.connect(self._folder / "lock", timeout=_LOCK_SECONDS, isolation_level=None)) as lock:
                 lock.execute("BEGIN IMMEDIATE")
                 with self._path.open("a+b") as file:
                     yield file

@@ -24,7 +24,7 @@ _NEVER_STATE = {
     *(".env", ".git", ".venv", "node_modules", "__pycache__", ".indoubt", ".python-version", ".npmrc", "pyvenv.cfg"),
     *("package.json", "package-lock.json", "tsconfig.json", "pyproject.toml", "uv.lock", "indoubt.toml", "Makefile"),
 }
-_OF_THE_SYSTEM = re.compile(r"^/(usr|etc|proc|sys|dev|run)/|/(s?bin|share|\.[^/]+)/|(?<!^/var)/lib\d*/")
+_OF_THE_SYSTEM = re.compile(r"^/(usr|etc|proc|sys|dev|run)/|/(s?bin|share|ssl|\.[^/]+)/|(?<!^/var)/lib\d*/")
 
 
 def is_no_op(events: list[AnyEvent]) -> bool:

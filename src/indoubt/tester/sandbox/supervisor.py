@@ -30,10 +30,8 @@ class Trap:
 
     @property
     def is_main_thread(self) -> bool:
-        """Only a process's first thread has an id that a pidfd can be opened on."""
-        with suppress(OSError):
-            os.close(os.pidfd_open(self.pid))
-            return True
+        with suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as status:
+            return b"\nTgid:\t%d\n" % self.pid in status.read()
         return False
 
     def answer(self, error: int = 0) -> None:

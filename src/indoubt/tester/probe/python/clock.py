@@ -135,7 +135,7 @@ class Clock:
             return cls.fromtimestamp(self.time(), tz)
 
         def utcnow(cls: Any) -> Any:
-            return now(cls, datetime.UTC).replace(tzinfo=None)
+            return now(cls, datetime.timezone.utc).replace(tzinfo=None)
 
         def today(cls: Any) -> Any:
             return cls.fromtimestamp(self.time())

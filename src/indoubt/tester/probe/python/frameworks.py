@@ -88,11 +88,8 @@ def _savers(link: Link, module: Any) -> None:
             if name in vars(kind):
                 setattr(kind, name, wrap(link, vars(kind)[name]))
 
-    inherited = vars(module.BaseCheckpointSaver.__mro__[1]).get("__init_subclass__")
-
     def on_subclass(kind: Any, /, **options: Any) -> None:
-        if inherited is not None:
-            inherited.__func__(kind, **options)
+        super(module.BaseCheckpointSaver, kind).__init_subclass__(**options)
         watch(kind)
 
     module.BaseCheckpointSaver.__init_subclass__ = classmethod(on_subclass)
