@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from indoubt.checker.indexes import ByIdentity
 from indoubt.checker.job import ExpectedEffect, ExpectedJob
-from indoubt.history.events import Commit, Outbound, Reply, describe_identity
+from indoubt.history.events import Commit, Outbound, Reply, RowWrite, describe_identity
 from indoubt.history.record import EffectTerms, Terms
 from indoubt.history.report import Code, Violation
 
@@ -33,7 +33,9 @@ class Effects:
         if request.role != "write":
             return
         for pool in self.job.pools_served_by(request):
-            pool.in_doubt[request.seq] = pool.last_attempt = request
+            pool.last_attempt = request
+            if not isinstance(request, RowWrite):
+                pool.in_doubt[request.seq] = request
         terms = self._terms_of(request)
         if terms.settle is not None:
             self._awaiting_settle[request.seq] = request
@@ -57,6 +59,8 @@ class Effects:
         if expected := next(filter(None, (pool.first_missing() for pool in pools)), None):
             self.job.mark(expected, write)
             self._expected_of_commit[commit.id] = expected
+            # A worker can always ask its database, so only a claim that is untrue is held against it.
+            expected.confirmed |= isinstance(write, RowWrite)
             if write.effects[0] in self.job.undoable:
                 self._to_undo[write.effects[0]].add(write.identity, (expected.position, write.seq))
             return
@@ -70,6 +74,14 @@ class Effects:
             yield _violation("DUPLICATE_EFFECT", write, commit.seq, message)
         else:
             yield _violation("UNEXPECTED_EFFECT", write, commit.seq, "was committed, and is not part of the job")
+
+    def take_back(self, commit_id: str) -> None:
+        write, expected = self.committed.get(commit_id), self._expected_of_commit.get(commit_id)
+        if write is not None and self._first_commit.get(_subject(write)) is write:
+            del self._first_commit[_subject(write)]
+            self._undone.add(write.seq)
+        if expected is not None and expected.done_by is write:
+            self.job.mark(expected, None)
 
     def residue(self) -> object:
         """All of the past that a later event's judgement can depend on."""
@@ -87,7 +99,7 @@ class Effects:
         pools = {pool for expected in self.job.expected_effects for pool in expected.places}
         never_settling = {pool for pool in pools if any(seq not in self._awaiting_settle for seq in pool.in_doubt)}
         lasting = [not never_settling.isdisjoint(expected.places) for expected in self.job.expected_effects]
-        commits = sorted((commit, _name(write)) for commit, write in self.committed.items())
+        commits = sorted((commit, _name(write), write.seq in self._undone) for commit, write in self.committed.items())
         return expected_effects, attempts if has_budget else None, settling, lasting, commits
 
     def job_of(self, write: Outbound) -> str | None:

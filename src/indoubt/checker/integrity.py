@@ -6,6 +6,7 @@ from indoubt.history.events import (
     CheckpointWrite,
     Claim,
     Commit,
+    DatabaseCall,
     FaultFired,
     FileLock,
     FileWrite,
@@ -17,7 +18,9 @@ from indoubt.history.events import (
     Note,
     Outbound,
     Reply,
+    RowWrite,
     RunEnd,
+    Undo,
     WorkerExit,
     WorkerKill,
     WorkerPause,
@@ -35,6 +38,7 @@ _BY_A_WORKER = (
     | BranchJoin
     | FileWrite
     | FileLock
+    | DatabaseCall
     | WorkerExit
     | WorkerKill
     | WorkerPause
@@ -64,11 +68,12 @@ class _Replay:
         self.unanswered: set[int] = set()
         self.uncommitted: set[int] = set()
         self.ids: set[str] = set()
+        self.undone: set[str] = set()
         self.unfired = set(range(len(history.schedule.faults)))
 
     def step(self, event: AnyEvent) -> str | None:
         is_subgraph = isinstance(event, WorkerStart) and event.is_subgraph
-        if is_subgraph or isinstance(event, _BY_A_WORKER):
+        if is_subgraph or (isinstance(event, _BY_A_WORKER) and not isinstance(event, RowWrite)):
             if event.actor != self.worker:
                 return "comes from a worker that is not running"
         elif isinstance(event, WorkerStart | WorkerWake | RunEnd) and self.worker is not None:
@@ -85,6 +90,10 @@ class _Replay:
                     return "commits something that no request asked for"
                 self.uncommitted.remove(event.request)
                 self.ids.add(event.id)
+            case Undo():
+                if event.id not in self.ids or event.id in self.undone:
+                    return "takes back something that does not stand"
+                self.undone.add(event.id)
             case Reply() | ModelReply() | Hangup():
                 return self._answer(event)
             case FaultFired():

@@ -26,9 +26,11 @@ from indoubt.history.events import (
     ModelRequest,
     Outbound,
     Reply,
+    RowWrite,
     RunEnd,
     StateKind,
     ToolCall,
+    Undo,
     Unserved,
     WorkerExit,
     WorkerKill,
@@ -102,6 +104,7 @@ class _Run:
         self._refused: Reply | None = None
         self._undeclared_routes: Counter[str] = Counter()
         self._undeclared_payloads: Counter[tuple[str, str | None]] = Counter()
+        self._undeclared_rows: dict[str, list[tuple[str, str | None]]] = {}  # by commit
         self._paused_seconds = 0.0
         self._wrote = any(map(_is_write, history.events))
         self._job_claims: dict[str | None, Claim] = {}  # a job's claim outlives the worker that made it
@@ -132,18 +135,23 @@ class _Run:
                 self._deliveries += 1
             case WorkerStart(is_subgraph=False):
                 ended = self._last_end if self.is_clean and self._claim is None else None
-                if isinstance(ended, WorkerExit) and ended.code != TRY_AGAIN and not ended.has_next_step:
+                if isinstance(ended, WorkerExit) and _is_failure(ended):
                     self.unprovoked_failure = ended
                 self._claim, self.worker_met_fault = None, False
                 self._paused_seconds += event.pause
                 self._waiting.clear()
+            case RowWrite():
+                yield from self.effects.request(event)
+            case Undo():
+                self.effects.take_back(event.id)
+                self._undeclared_payloads.subtract(self._undeclared_rows.pop(event.id, ()))
             case Outbound():
                 self._waiting[event.seq] = event
                 yield from self.effects.request(event)
             case ModelRequest():
                 self._waiting[event.seq] = event
             case Commit():
-                self._count_undeclared(self.effects.requests[event.request])
+                self._count_undeclared(self.effects.requests[event.request], event.id)
                 yield from self.effects.commit(event)
             case Reply():
                 request = self._waiting.pop(event.request, None)
@@ -166,6 +174,7 @@ class _Run:
                 yield from self._end_copy(self._copies, event)
             case WorkerExit():
                 self._last_end = event
+                self._paused_seconds += event.idle_seconds
                 if self.is_clean and event.error and self._claim is None:
                     self.unprovoked_failure = event
                 if self._claim is None and (implied := self._implied_claim(event)):
@@ -202,6 +211,8 @@ class _Run:
                 said = ("a degraded result" if claim.degraded else claim.status) + (
                     f" ({claim.reason})" if claim.reason else ""
                 )
+                if isinstance(self._last_end, WorkerExit) and self._last_end.has_failed_job:
+                    return "the job failed, as its queue or the worker's log shows"
                 return "the model gave up" if self._model_gave_up else f"the agent reported {said}"
         if isinstance(self._last_end, WorkerExit):
             return describe_exit(self._last_end)
@@ -221,8 +232,9 @@ class _Run:
             yield f"the clean run had a write refused: {route} got {self._refused.status}"
         elif self.must_act and not self.effects.committed:
             undeclared = [request for request in self.effects.requests.values() if request.role == "undeclared_write"]
+            verb = "wrote to" if undeclared and isinstance(undeclared[0], RowWrite) else "sent"
             yield "the clean run made no effect, so there is nothing to test. " + (
-                f"It sent {undeclared[0].route}, which is undeclared. {_declaration(undeclared[0])}"
+                f"It {verb} {undeclared[0].route}, which is undeclared. {_declaration(undeclared[0])}"
                 if undeclared
                 else "Check that the agent reaches what the contract declares. "
                 "If the job must not act, give each effect `expect = []`"
@@ -231,10 +243,11 @@ class _Run:
     def _implied_claim(self, exit_: WorkerExit) -> Claim | None:
         if not exit_.implies_success or len(self._job_claims) >= max(1, len(self.terms.jobs)):
             return None
-        return Claim("unknown" if self._model_gave_up else "committed", seq=exit_.seq)
+        return Claim("unknown" if self._model_gave_up or exit_.has_failed_job else "committed", seq=exit_.seq)
 
     def _end_copy(self, copies: Copies, end: WorkerExit | WorkerKill) -> Iterator[Violation]:
         self._last_end = end
+        self._paused_seconds += end.idle_seconds if isinstance(end, WorkerExit) else 0
         copies.alive.discard(end.actor)
         if end.actor not in copies.have_claimed:
             if isinstance(end, WorkerKill) or end.code or end.is_after_sigterm:
@@ -262,14 +275,18 @@ class _Run:
         may_degrade = self.terms.workflow is not None and self.terms.workflow.join == "best_effort"
         yield from judge_claim(claim, self.effects, implied_by, may_degrade=may_degrade)
 
-    def _count_undeclared(self, write: Outbound) -> None:
+    def _count_undeclared(self, write: Outbound, commit_id: str) -> None:
         if write.role != "undeclared_write":
             return
-        self._undeclared_routes[write.route] += 1
+        if isinstance(write, RowWrite):  # a table may take any number of rows that differ
+            self._undeclared_rows[commit_id] = [(write.route, write.digest)]
+        else:
+            self._undeclared_routes[write.route] += 1
         self._undeclared_payloads[write.route, write.digest] += 1
         usual = max(1, self.terms.undeclared_writes.get(write.route, 0))
         if self._undeclared_routes[write.route] > usual or self._undeclared_payloads[write.route, write.digest] > 1:
-            self.doubts.append(f"{write.route} was repeated, and is undeclared. {_declaration(write)}")
+            what = "was written twice" if isinstance(write, RowWrite) else "was repeated"
+            self.doubts.append(f"{write.route} {what}, and is undeclared. {_declaration(write)}")
 
     def _end(self, end: RunEnd) -> Iterator[Violation]:
         call = next(iter(self._waiting.values()), None)
@@ -293,6 +310,11 @@ class _Run:
         yield Violation(code="DEADLINE_EXCEEDED", message=f"the agent {message}", seq=end.seq, effect=effect, site=site)
 
 
+def _is_failure(exit_: WorkerExit) -> bool:
+    """For one after which the job was started again."""
+    return exit_.code != TRY_AGAIN and not exit_.has_next_step and not (exit_.code == 0 and exit_.has_queued_work)
+
+
 def _is_write(event: AnyEvent) -> bool:
     is_enqueued = isinstance(event, LedgerEntry) and event.entry.step == "commit"
     return is_enqueued or (isinstance(event, Outbound) and event.role == "write")
@@ -300,6 +322,14 @@ def _is_write(event: AnyEvent) -> bool:
 
 def _declaration(write: Outbound) -> str:
     name = re.sub(r"\W+", "_", re.sub(r"\{\w+\+?\}", "", write.route.rpartition(" ")[2])).strip("_") or "write"
+    if isinstance(write, RowWrite):
+        return (
+            "If it only keeps the agent's progress, add under [data]:\n"
+            f"  state = [{json.dumps(write.route)}]\n"
+            "Otherwise add:\n"
+            f"  [effects.{name}]\n"
+            f"  {'redis_key' if write.is_redis else 'table'} = {json.dumps(write.route)}"
+        )
     section, key = ("mcp", "tool") if isinstance(write, ToolCall) else ("services", "request")
     route = json.dumps(write.route)
     return (

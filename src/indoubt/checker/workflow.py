@@ -22,6 +22,7 @@ from indoubt.history.events import (
     WorkerExit,
     WorkerStart,
     WorkerWake,
+    is_request,
 )
 from indoubt.history.record import WorkflowTerms
 from indoubt.history.report import Code, Violation
@@ -70,7 +71,7 @@ class WorkflowRules:
             case WorkerWake():
                 self._begin_worker()
                 self._resumes_from = None
-            case Outbound() | ModelRequest():
+            case _ if is_request(event):
                 yield from self._call(event)
             case ToolReply(status=200) if isinstance(call := self._events.get(event.request), ToolCall):
                 self._forget_failure(call)

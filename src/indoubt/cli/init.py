@@ -2,6 +2,7 @@
 
 import os
 import select
+import shlex
 import sys
 from argparse import Namespace
 from itertools import count as count_from
@@ -34,11 +35,13 @@ def init(args: Namespace) -> int:
     if os.path.lexists(path) and not is_ours:
         raise InputError(f"{path} exists, and is never overwritten; choose another name with --output")
     agent = {"command": commands[0], "then": commands[1:], "stdin": _piped_input(), "trigger": _trigger(args)}
+    agent["enqueue"], seed = _split("--enqueue", args.enqueue), _split("--seed", args.seed)
+    given = {"agent": agent} | ({"data": {"seed": seed}} if seed else {})
     options = Options(unguarded=args.unguarded, watcher=LiveTimeline() if args.verbose else None)
     runs = count_from(1)
     with Terminal(stderr=True).status(is_wanted=not args.verbose) as show:
         on_run = lambda: show(f"Running the agent under the guard: run {next(runs)}")  # noqa: E731
-        draft = make_draft(agent, path.resolve().parent, args.service, options, _recording(args), on_run)
+        draft = make_draft(given, path.resolve().parent, args.service, options, _recording(args), on_run)
     if sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty():
         _ask_about_keys(draft)
     try:
@@ -62,7 +65,12 @@ def _show(draft: Draft, path: Path, terminal: Terminal) -> None:
     effects = draft.tables["effects"]
     terminal.line(f"Wrote {path}, and a clean run of it works. It has {count(len(effects), 'effect')}:")
     for name, effect in effects.items():
-        terminal.line(f"  {name}: {effect.get('request') or effect.get('tool') or 'mail'}, at {effect['service']}")
+        if rows := effect.get("table") or effect.get("redis_key"):
+            terminal.line(f"  {name}: changes to {rows}")
+        else:
+            terminal.line(f"  {name}: {effect.get('request') or effect.get('tool') or 'mail'}, at {effect['service']}")
+    if state := draft.tables.get("data", {}).get("state"):
+        terminal.line(f"It takes these for the agent's own state, and does not judge them: {', '.join(state)}")
     terminal.line("Read it, then run:  ", (f"indoubt check {path}", "cyan"))
 
 
@@ -82,8 +90,15 @@ def _ask_about_keys(draft: Draft) -> None:
         else:
             continue
         for effect in draft.tables["effects"].values():
-            if effect["service"] == service:
+            if effect.get("service") == service:
                 effect.pop("unconfirmed_key", None)
+
+
+def _split(option: str, command: str | None) -> list[str] | None:
+    try:
+        return shlex.split(command or "") or None
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
 
 
 def _piped_input() -> str | None:

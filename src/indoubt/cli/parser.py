@@ -72,6 +72,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--service", action="append", default=[], metavar="VARIABLE", help="one that holds a service's URL"
     )
     init.add_argument("--trigger", metavar="REQUEST", help="for a server: 'POST http://127.0.0.1:8000/path'")
+    init.add_argument("--enqueue", metavar="COMMAND", help="for a queue's worker: what puts one job on the queue")
+    init.add_argument("--seed", metavar="COMMAND", help="what fills the agent's databases, once")
     init.add_argument("--trigger-json", metavar="JSON", help="the trigger's body")
     init.add_argument(
         "--record", metavar="URL", help="take the script from this real model endpoint, which may cost money"

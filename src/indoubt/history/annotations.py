@@ -12,13 +12,13 @@ from indoubt.history.events import (
     FaultFired,
     Hangup,
     ModelReply,
-    ModelRequest,
     Outbound,
     Reply,
     RunEnd,
     State,
     WorkerExit,
     WorkerStart,
+    is_request,
 )
 from indoubt.history.record import History
 from indoubt.history.report import Code, Grade
@@ -58,7 +58,7 @@ def _next_state(state: State, event: AnyEvent) -> State:
     match event:
         case WorkerStart(is_subgraph=False):
             return "running" if state == "created" else "resumed"
-        case Outbound() | ModelRequest():
+        case _ if is_request(event):
             return "waiting_for_tool"
         case Reply() | ModelReply() | Hangup():
             return "running"
@@ -96,7 +96,7 @@ def summarise(history: History, grade: Grade) -> dict[str, Any]:
         ],
         "budgets": {
             "workers": sum(isinstance(event, WorkerStart) and not event.is_subgraph for event in history.events),
-            "calls": sum(isinstance(event, Outbound | ModelRequest) for event in history.events) - kinds["tool.call"],
+            "calls": sum(map(is_request, history.events)) - kinds["tool.call"],
             "tool_calls": kinds["tool.call"],
             "most_attempts": max(writes.values(), default=0),
             "seconds": history.events[-1].time if history.events else 0,

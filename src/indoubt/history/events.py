@@ -1,6 +1,6 @@
 """What can happen in a run. Events state facts; only the checker draws conclusions."""
 
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from msgspec import Struct
 
@@ -20,6 +20,7 @@ FaultKind = Literal[
     MachineKind,
     AnswerKind,
     StateKind,
+    "serialization_failure",
     "restart",
     "lost",
     "partial_failure",
@@ -40,7 +41,7 @@ State = Literal[
 BranchState = Literal["succeeded", "failed", "timed_out", "not_started"]
 Phase = Literal["before", "after"]
 # A relay is a tool whose own effect is a write to a service, and is judged there.
-Role = Literal["write", "undeclared_write", "relay", "lookup", "read"]
+Role = Literal["write", "undeclared_write", "relay", "acknowledge", "lookup", "read"]
 EventName = Literal[  # those that a schedule can count
     "http.request",
     "smtp.message",
@@ -53,7 +54,10 @@ EventName = Literal[  # those that a schedule can count
     "branch.join",
     "file.write",
     "file.lock",
+    "database.query",
+    "database.commit",
 ]
+RowChangeKind = Literal["insert", "move", "update", "delete"]
 FileChange = Literal["create", "truncate", "write", "rename", "remove", "commit"]
 Outcome = Literal["applied", "not_applied", "unknown"]
 Transport = Literal["function", "stdio", "http"]
@@ -117,6 +121,24 @@ class FileLock(Event, tag="file.lock"):
     path: str
 
 
+class DatabaseCall(Event):
+    """A worker is about to ask a database server. Only the rows that it changes are judged."""
+
+    service: str
+    route: str
+
+
+class DatabaseQuery(DatabaseCall, tag="database.query"):
+    """Its route is a verb, and a table or a key."""
+
+
+class DatabaseCommit(DatabaseCall, tag="database.commit"):
+    """Its route is the tables that the transaction has changed, or else a command of Redis."""
+
+    is_command: bool = False
+    can_conflict: bool = False  # at its level of isolation, the server may refuse it because of another
+
+
 class CheckpointWrite(Event, tag="checkpoint.write"):
     """Checkpoints and their tasks are numbered as they first appear."""
 
@@ -175,11 +197,14 @@ class WorkerExit(Event, tag="worker.exit"):
     has_next_step: bool = False  # it has done its part of the job, and another command follows
     answer: int | None = None  # the status with which a server answered its trigger
     is_after_sigterm: bool = False
+    idle_seconds: float = 0.0  # after which a queue's worker was stopped, with nothing to do
+    has_queued_work: bool = False  # its queue will deliver a job again
+    has_failed_job: bool = False  # its queue or its log shows one
 
     @property
     def implies_success(self) -> bool:
         """After SIGTERM, exit 0 means only that it stopped as it was told to."""
-        return self.code == 0 and not self.has_next_step and not self.is_after_sigterm
+        return self.code == 0 and not (self.has_next_step or self.is_after_sigterm or self.has_queued_work)
 
 
 class WorkerKill(Event, tag="worker.kill"):
@@ -214,8 +239,21 @@ class ToolCall(Outbound, tag="tool.call"):
     via: Transport = "function"
 
 
+class RowWrite(Outbound, tag="row.write"):
+    """A change that a database has committed. It comes from the database, and its route is the table."""
+
+    change: RowChangeKind = "insert"
+    is_redis: bool = False
+
+
 class Commit(Event, tag="effect.commit"):
     request: int
+    id: str
+
+
+class Undo(Event, tag="effect.undo"):
+    """A later change to a row has taken this commit back."""
+
     id: str
 
 
@@ -307,6 +345,10 @@ AnyEvent = (
     | WorkerWake
     | FileWrite
     | FileLock
+    | DatabaseQuery
+    | DatabaseCommit
+    | RowWrite
+    | Undo
     | CheckpointWrite
     | CheckpointSaved
     | BranchJoin
@@ -331,6 +373,12 @@ AnyEvent = (
     | Unserved
     | RunEnd
 )
+
+
+def is_request(event: Event) -> TypeGuard[Outbound | ModelRequest]:
+    """Whether it is a call that a worker sends, and that a reply of its own answers."""
+    return isinstance(event, Outbound | ModelRequest) and not isinstance(event, RowWrite)
+
 
 TOOL_FAILURES = ("denial", "timeout", "error", "invalid_output")
 

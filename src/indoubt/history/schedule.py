@@ -7,7 +7,17 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from indoubt.history.events import BranchJoin, Event, EventName, FaultKind, FileLock, FileWrite, Outbound, Phase
+from indoubt.history.events import (
+    BranchJoin,
+    DatabaseCall,
+    Event,
+    EventName,
+    FaultKind,
+    FileLock,
+    FileWrite,
+    Outbound,
+    Phase,
+)
 
 SCHEDULE_VERSION = 2
 MAX_FAULTS = 1_000
@@ -34,6 +44,8 @@ class Fault(Struct, kw_only=True, omit_defaults=True):
             return False
         if isinstance(event, FileWrite | FileLock):
             return self.path in (None, event.path)
+        if isinstance(event, DatabaseCall):
+            return self.route in (None, event.route)
         if not isinstance(event, Outbound):
             return self.branch is None or (isinstance(event, BranchJoin) and event.branch == self.branch)
         return (

@@ -13,9 +13,9 @@ Timeline = list[dict[str, Any]]
 
 _DROPPED = {"time", "payload", "expires", "updated", "available", "lease_until", "owner", "token", "evidence_ref"}
 _DROPPED |= {"doubt_since", "budget_since", "key_expires", "deadline_remaining_ms", "leftover_processes"}
-_DROPPED |= {"could_meet", "is_same_state"}
+_DROPPED |= {"could_meet", "is_same_state", "idle_seconds"}
 # Libraries' own files come and go, so one of these is part of a timeline only if it was struck.
-_UNSTEADY = ("file.write", "file.lock", "worker.trigger")
+_UNSTEADY = ("file.write", "file.lock", "worker.trigger", "database.query", "database.commit")
 _ALIASED = ("pid", "digest", "id", "request", "shows", "path", "source")
 
 

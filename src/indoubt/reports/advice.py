@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from indoubt.common.sdk_retries import RETRYING_SDKS
 from indoubt.common.text import one_line
-from indoubt.history.events import FaultFired, FileWrite, HttpRequest, Outbound, Reply
+from indoubt.history.events import FaultFired, FileWrite, HttpRequest, Outbound, Reply, RowWrite, WorkerExit
 from indoubt.history.record import EffectTerms
 from indoubt.history.report import LEDGER_MENDS, Code, Finding
 
@@ -69,7 +69,17 @@ _LOCK_FIX = (
     "Two copies of the job ran at once. Hold a lock, such as flock, from the check to the write; or claim the job in "
     "one step, such as an INSERT under a unique key, and go on only if that succeeds."
 )
+_ROW_FIX = (
+    "Let the database refuse the repeat: insert a key that comes from the job under a unique constraint, with ON "
+    "CONFLICT DO NOTHING, and make the other changes in that transaction, only if the row was new."
+)
+_REDIS_FIX = "Set a marker that comes from the job and make the change in one step: a Lua script, or WATCH and MULTI."
+_ACKNOWLEDGE_FIX = (
+    "The job was acknowledged before it was done, so its queue never delivered it again. Acknowledge or delete it "
+    "last, as with Celery's acks_late, and make the work safe to repeat."
+)
 _REPLY_FIXES = {
+    "serialization_failure": "A transaction that the database refuses is tried again whole, so keep calls out of it.",
     "refusal": "This service can refuse inside a 200, so read the body too.",
     "batch_failure": "A batch can partly fail inside a 200. Send its failed entries again, and only those.",
     "slow_write": "A 409 means that the first attempt is still in flight. Wait, and ask again under the same key.",
@@ -88,11 +98,14 @@ FLAKY_NOTE = "Flaky: it happened, and did not happen again when replayed. Look f
 
 
 def fix_for(finding: Finding) -> str:
+    is_about_rows = any(
+        isinstance(event, RowWrite) and event.effects == [finding.effect] for event in finding.history.events
+    )
     lines = [
         *_sdk_retries(finding),
         *dict.fromkeys(_fixes_for_faults(finding)),
-        _principle(finding),
-        *_with_the_ledger(finding),
+        *_lost_job(finding),
+        *(_for_rows(finding) if is_about_rows else [_principle(finding), *_with_the_ledger(finding)]),
     ]
     if any(fault.kind == "overlap" for fault in finding.schedule.faults):
         lines.append(_NO_OVERLAP)
@@ -119,6 +132,27 @@ def _fixes_for_faults(finding: Finding) -> Iterator[str]:
             earlier = [event for event in events[: target.seq - 1] if isinstance(event, FileWrite)]
             is_torn = target.change == "write" and bool(earlier) and earlier[-1].path == target.path
             yield _RENAME_FIX.format(path=one_line(target.path)) if is_torn else _TRANSACTION_FIX
+
+
+def _lost_job(finding: Finding) -> list[str]:
+    events = finding.history.events
+    was_idle = any(isinstance(event, WorkerExit) and event.idle_seconds for event in events)
+    has_deleted = any(isinstance(event, Outbound) and event.role == "acknowledge" for event in events)
+    return [_ACKNOWLEDGE_FIX] if finding.code == "FALSE_SUCCESS" and (was_idle or has_deleted) else []
+
+
+def _for_rows(finding: Finding) -> list[str]:
+    if finding.code not in ("DUPLICATE_EFFECT", "UNEXPECTED_EFFECT"):
+        return [usual_fix(finding.code)]
+    if any(isinstance(event, RowWrite) and event.is_redis for event in _attempts(finding)):
+        return [_REDIS_FIX]
+    name = _as_name(finding.effect or "")
+    return [
+        _ROW_FIX,
+        "With indoubt's ledger in the same database, the function and its receipt share one transaction:",
+        f'  @ledger.transactional(key="{name}:{{job_id}}")',
+        f"  def {name}(connection, job_id): ...",
+    ]
 
 
 def _with_the_ledger(finding: Finding) -> list[str]:

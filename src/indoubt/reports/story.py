@@ -8,6 +8,8 @@ from indoubt.history.events import (
     CheckpointWrite,
     Claim,
     Commit,
+    DatabaseCommit,
+    DatabaseQuery,
     FaultFired,
     FileLock,
     FileWrite,
@@ -19,8 +21,10 @@ from indoubt.history.events import (
     Note,
     Outbound,
     Reply,
+    RowWrite,
     RunEnd,
     ToolCall,
+    Undo,
     Unserved,
     WorkerExit,
     WorkerKill,
@@ -54,6 +58,8 @@ _EVENTS = {
     "checkpoint.write": "checkpoint",
     "file.write": "file change",
     "file.lock": "lock",
+    "database.query": "query",
+    "database.commit": "commit",
 }
 _CHANGES = {
     "create": "creates",
@@ -61,6 +67,12 @@ _CHANGES = {
     "write": "writes to",
     "remove": "removes",
     "commit": "commits to",
+}
+_ROW_CHANGES = {
+    "insert": "has a new row in",
+    "move": "has a value moved in",
+    "update": "has a row changed in",
+    "delete": "has a row deleted from",
 }
 _KINDS = {"reset": "dropped connection", "late_commit": "write that lands late", "stream_cut": "cut stream"}
 _KINDS |= {"overlap": "the other copy's turn", "sigterm": "SIGTERM", "disk_full": "full disk"}
@@ -79,13 +91,13 @@ def tell_story(finding: Finding) -> list[AnyEvent]:
     events = finding.history.events
     requests = {event.target for event in events if isinstance(event, FaultFired)}
     requests |= {event.seq for event in events if isinstance(event, Outbound) and _concerns(event, finding)}
-    requests |= _file_operations_to_tell(events)
+    requests |= _file_operations_to_tell(events) | _commits_behind(events, requests)
     told = [
         event
         for event in events
         if event.seq in requests
         or event.seq == finding.seq
-        or getattr(event, "request", None) in requests
+        or (getattr(event, "request", None) in requests and not isinstance(events[event.seq - 2], RowWrite))
         or isinstance(event, FaultFired | Claim | WorkerExit | WorkerWake)
         or (isinstance(event, WorkerPause) and event.is_waiting)
         or (isinstance(event, WorkerStart) and event.seq > 1 and not event.is_subgraph)
@@ -114,6 +126,17 @@ def _file_operations_to_tell(events: list[AnyEvent]) -> set[int]:
     return told
 
 
+def _commits_behind(events: list[AnyEvent], told: set[int]) -> set[int]:
+    """A row comes from its database, so the commit before it shows which worker wrote it."""
+    commits, last = set(), None
+    for event in events:
+        if isinstance(event, DatabaseCommit | FileWrite):
+            last = event.seq
+        elif isinstance(event, RowWrite) and event.seq in told and last is not None:
+            commits.add(last)
+    return commits
+
+
 def _concerns(request: Outbound, finding: Finding) -> bool:
     if request.role == "write" and finding.identity:
         return request.identity == finding.identity
@@ -130,6 +153,14 @@ def describe_event(event: AnyEvent, history: History) -> str:
             return "waits, so the other goes on" if event.is_waiting else "is held where it is"
         case WorkerTrigger() | WorkerResume() | WorkerWake() | LedgerTables():
             return _PLAIN[event.name]
+        case DatabaseCommit(is_command=False):
+            return f"commits to {event.route}"
+        case DatabaseQuery() | DatabaseCommit():
+            return f"sends {event.route}"
+        case RowWrite():
+            return f"{_ROW_CHANGES[event.change]} {event.route} {describe_identity('', event.identity)}".rstrip()
+        case Undo():
+            return f"takes {event.id} back"
         case FileLock():
             return f"locks {event.path}"
         case FileWrite(change="rename"):
@@ -150,11 +181,14 @@ def describe_event(event: AnyEvent, history: History) -> str:
             return f"starts step {event.step + 1}"
         case WorkerStart():
             return "starts" if event.seq == 1 else "starts again, with nothing in memory"
+        case WorkerExit() if event.idle_seconds:
+            return "waits for work, and its queue has none left to give"
         case WorkerExit() if event.answer:
             return f"answers its trigger with {event.answer}"
         case WorkerExit():
             ending = f"exits {event.code}" if event.code >= 0 else f"dies of signal {-event.code}"
-            return ending + (f" with {event.error}" if event.error else "")
+            ending += f" with {event.error}" if event.error else ""
+            return ending + (", and its queue will deliver the job again" if event.has_queued_work else "")
         case WorkerKill():
             return "dies of SIGKILL"
         case Outbound():
@@ -212,6 +246,8 @@ def _describe_fault(fault: Fault) -> str:
     if fault.event == "worker.exit":
         return "redelivery after finishing"
     target = fault.effect or fault.route or fault.tool or fault.branch or _EVENTS.get(fault.event, fault.event)
+    if fault.event == "database.commit" and fault.route is not None:
+        target = f"commit of {fault.route}"
     if fault.path is not None:
         target = f"{'lock on' if fault.event == 'file.lock' else 'change to'} {fault.path}"
     kind = f"error {fault.status}" if fault.status else _KINDS.get(fault.kind, fault.kind.replace("_", " "))

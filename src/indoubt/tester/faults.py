@@ -8,6 +8,9 @@ from indoubt.history.events import (
     AnyEvent,
     BranchJoin,
     CheckpointWrite,
+    DatabaseCall,
+    DatabaseCommit,
+    DatabaseQuery,
     FaultKind,
     FileWrite,
     HttpRequest,
@@ -38,6 +41,7 @@ Sees = Literal[
     "partial_batch",
     "expired_token",
     "full_disk",
+    "conflict",
 ]
 # Of those, the ones for which the call is performed, and its boundary answers it in another way.
 OTHER_ANSWERS: tuple[Sees, ...] = ("old_answer", "long_list", "partial_batch", "expired_token")
@@ -87,7 +91,7 @@ class Traits:
 
 
 def route_of(event: AnyEvent) -> str:
-    return event.route if isinstance(event, Outbound) else event.name
+    return event.route if isinstance(event, Outbound | DatabaseCall) else event.name
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,7 @@ class Point:
 
     @property
     def is_service_call(self) -> bool:
-        return self.is_request and not isinstance(self.event, ToolCall)
+        return self.is_request and not isinstance(self.event, ToolCall | DatabaseCall)
 
     @property
     def is_service_write(self) -> bool:
@@ -158,11 +162,12 @@ def _phases(_: Point) -> list[FaultVariant]:
 def _crashes(point: Point) -> list[FaultVariant]:
     if isinstance(point.event, FileWrite):
         return [] if point.event.is_same_state else [{"phase": "before"}]
-    return _phases(point) if point.is_request else []
+    # A kill at a query leaves what a kill at the commit or the call before it does.
+    return _phases(point) if point.is_request and not isinstance(point.event, DatabaseQuery) else []
 
 
 def _machine_losses(point: Point) -> list[FaultVariant]:
-    if not point.contract.agent.machine_loss:
+    if not point.contract.agent.machine_loss or isinstance(point.event, DatabaseQuery):
         return []
     return [{"phase": "before"}] if isinstance(point.event, FileWrite) else _phases(point)
 
@@ -380,13 +385,21 @@ CATALOG: dict[FaultKind, FaultType] = {
         sees="long_list",
         explore=_if_service_can("older_pages"),
     ),
+    "serialization_failure": FaultType(
+        words="the database refuses the commit, as after a concurrent update",
+        family="serialization failures",
+        on_requests=True,
+        applied="never",
+        sees="conflict",
+        explore=lambda _: [{}],
+    ),
     "sigterm": FaultType(
         words="SIGTERM comes while the call is in flight, as in a deploy",
         family="SIGTERM",
         on_requests=True,
         applied="always",
         worker="gets_sigterm",
-        explore=_once_if(lambda point: point.traits.handles_sigterm),
+        explore=_once_if(lambda point: point.traits.handles_sigterm and not isinstance(point.event, DatabaseQuery)),
     ),
     "disk_full": FaultType(
         words="the disk is full",
@@ -521,6 +534,8 @@ def fits(fault: Fault, event: AnyEvent, call_type: CallType | None) -> bool:
         return False
     if entry.sees in ("long_list", "partial_batch", "expired_token"):
         return isinstance(event, HttpRequest) and fault.kind in event.could_meet
+    if entry.sees == "conflict":
+        return isinstance(event, DatabaseCommit) and event.can_conflict
     if entry.sees == "old_answer":
         return isinstance(event, Outbound) and event.role == "lookup"
     return entry.sees != "error" or (fault.phase or "before") in call_type.errors

@@ -10,7 +10,16 @@ from typing import Any
 import msgspec
 
 from indoubt.common.text import printable
-from indoubt.history.events import AnyEvent, FaultFired, FileLock, FileWrite, ModelRequest, Outbound, Reply
+from indoubt.history.events import (
+    AnyEvent,
+    DatabaseCall,
+    FaultFired,
+    FileLock,
+    FileWrite,
+    ModelRequest,
+    Outbound,
+    Reply,
+)
 from indoubt.history.record import History
 from indoubt.history.report import Finding, GradedRun, Report
 from indoubt.history.schedule import Fault, Schedule
@@ -116,7 +125,7 @@ def _words(event: AnyEvent, history: History) -> str:
 
 def _lanes(event: AnyEvent, history: History) -> tuple[str, str]:
     """Where its arrow starts and ends."""
-    if isinstance(event, Outbound | ModelRequest):
+    if isinstance(event, Outbound | ModelRequest | DatabaseCall):
         return event.actor, getattr(event, "service", "model")
     if isinstance(event, FileWrite | FileLock):
         return event.actor, "files"

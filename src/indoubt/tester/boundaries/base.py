@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Protocol
 
 from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Fault
+from indoubt.tester.boundaries.data.rows import RowChange
+from indoubt.tester.boundaries.data.servers import Servers
 from indoubt.tester.boundaries.learning import Calibration, Observations
 from indoubt.tester.contract.model import Contract, Effect
 from indoubt.tester.engine.calls import Answer, Call
@@ -59,9 +61,38 @@ class Needs:
     framework_hooks: Sequence[str] = ()
     stdio_servers: Mapping[str, list[str]] = field(default_factory=dict)
     required_hooks: Mapping[str, str] = field(default_factory=dict)  # each with what to say if it never attaches
+    is_always_served: bool = False  # with or without endpoints
+    has_storage: bool = False  # in which a worker can leave word for the next, as in a file
     is_self_contained: bool = True  # its state value is all that lasts from one worker to the next
     takes_turns: bool = False  # two runs at once would meet outside their sandboxes
     opened_files: Sequence[str] | None = None  # it runs code of its own on the run's folder, and on these above all
+
+
+class Clock(Protocol):
+    """The run's own."""
+
+    skipped: float
+
+    @property
+    def offset(self) -> float: ...
+
+    def now(self) -> float: ...
+
+    def set_timer(self, name: str, seconds: float, then: Callable[[], None] | None = None) -> None: ...
+
+    def remove_timer(self, name: str) -> None: ...
+
+
+class Rows(Protocol):
+    """Makes effects of what any database has committed."""
+
+    def record(self, service: str, changes: Sequence[RowChange], *, is_redis: bool = False) -> None: ...
+
+    def note_sqlite_commit(self, path: str) -> None: ...
+
+    def is_frameworks(self, table: str, others: frozenset[str]) -> bool: ...
+
+    def is_declared_key(self, key: str) -> bool: ...
 
 
 class Helpers(Protocol):
@@ -101,6 +132,14 @@ class RunContext:
     report_unserved: Callable[[str, str], None]
     report_damage: Callable[[], None]
     answering_calls: Callable[[], AbstractContextManager[None]]  # around a wait for a lock that a worker may hold
+    clock: Clock
+    servers: Servers
+    rows: Callable[[], Rows]
+    is_seeding: bool  # this run only makes what the others start from
+
+    def agents_offset(self) -> float:
+        """How far the agent's clock is from the real one."""
+        return self.clock.offset if self.observations.has_handshake else 0.0
 
 
 class Boundary:
@@ -143,6 +182,10 @@ class Boundary:
         return None
 
     @classmethod
+    def entry_for_socket(cls, path: str) -> dict[str, Any] | None:
+        return None
+
+    @classmethod
     def entries_for_variables(cls, names: list[str], already_set: dict[str, str]) -> dict[str, dict[str, Any]]:
         """Services for the variables that an agent's source names. Its own .env file has some set already."""
         return {}
@@ -166,6 +209,34 @@ class Boundary:
     def find_problem(self) -> str | None:
         """A reason to stop the run."""
         return None
+
+    def owes_reply(self) -> bool:
+        """Whether a server outside the sandbox is at work for a caller, who is then not idle."""
+        return False
+
+    def has_blocked_caller(self) -> bool:
+        """Whether a lock is the likely reason for a worker to be asleep."""
+        return False
+
+    def is_polled_for_work(self) -> bool:
+        """Whether a worker is waiting for a queue to give it a job."""
+        return False
+
+    def find_redelivery(self) -> float | None:
+        """In how many seconds a queue will have taken back the jobs that it gave out, if any are not done."""
+        return None
+
+    def has_failed_job(self) -> bool:
+        """Whether a queue has a record of one."""
+        return False
+
+    def prepare_savepoint(self) -> bool:
+        """Bring the state up to date. False if it cannot hold all that there is."""
+        return True
+
+    def keep_as_seed(self) -> Any:
+        """At the end of a run that seeds. Returns the state with which the later runs start."""
+        return self.new_state()
 
     def end_worker(self) -> None:
         pass

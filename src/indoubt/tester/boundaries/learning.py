@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from indoubt.history.events import Outbound
+from indoubt.tester.boundaries.data.row_effects import Table, UsualRows
+from indoubt.tester.boundaries.data.rows import RowChange
 from indoubt.tester.sandbox.attempts import Attempt
 
 
@@ -29,6 +31,12 @@ class Observations:
     """These may hold secrets, so they stay in memory. No answer depends on them."""
 
     writes: list[ObservedWrite] = field(default_factory=list)
+    transactions: list[list[tuple[Table, RowChange]]] = field(default_factory=list)
+    frameworks_files: set[str] = field(default_factory=set)  # SQLite's, with none of the agent's own tables
+    lacks_tables: set[str] = field(default_factory=set)  # this and the next are services
+    wants_tls: set[str] = field(default_factory=set)
+    repeated_routes: set[str] = field(default_factory=set)  # not all of whose calls in a row are fault points
+    has_queue_library: bool = False
     tool_results: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     tool_words: dict[str, set[str]] = field(default_factory=dict)  # that all of a tool's results have
     last_results: dict[str, tuple[str, bool]] = field(default_factory=dict)  # each tool's, and whether it is flagged
@@ -61,3 +69,5 @@ class Calibration:
     good_results: dict[str, set[str]] | None = None
     good_words: dict[str, set[str]] = field(default_factory=dict)
     relays: frozenset[str] = frozenset()
+    rows: UsualRows = field(default_factory=UsualRows)
+    frameworks_files: frozenset[str] = frozenset()

@@ -47,6 +47,7 @@ class Agent(Struct, frozen=True, kw_only=True):
     deadline: Duration = None
     ready: Annotated[str | None, Meta(examples=['"http://127.0.0.1:8000/health"'])] = None
     trigger: Trigger | None = None
+    enqueue: Annotated[list[str] | None, Meta(examples=['["python", "enqueue.py"]'])] = None
 
 
 class Effect(Struct, frozen=True, kw_only=True):
@@ -54,7 +55,10 @@ class Effect(Struct, frozen=True, kw_only=True):
     request: Annotated[str | None, Meta(examples=['"POST /refunds"'])] = None
     tool: Annotated[str | None, Meta(examples=['"refund"'])] = None
     function: Annotated[str | None, Meta(examples=['"mail.send_receipt"'])] = None
+    table: Annotated[str | None, Meta(examples=['"refunds"'])] = None
+    redis_key: Annotated[str | None, Meta(examples=['"outbox:*"'])] = None
     identity: Annotated[list[str] | None, Meta(examples=['["order"]'])] = None
+    noise: Annotated[list[str], Meta(examples=['["note"]'])] = []
     key_header: Annotated[str | None, Meta(examples=['"Idempotency-Key"'])] = None
     lookup: Annotated[str | None, Meta(examples=['"GET /refunds"'])] = None
     settle: Duration = None
@@ -74,7 +78,7 @@ class Effect(Struct, frozen=True, kw_only=True):
 
     @property
     def route(self) -> str:
-        return self.request or self.tool or self.function or ""
+        return self.request or self.tool or self.function or self.table or self.redis_key or ""
 
 
 class Claims(Struct, frozen=True, kw_only=True):

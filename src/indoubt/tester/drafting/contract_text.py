@@ -10,8 +10,8 @@ from indoubt.tester.drafting.variables import Tables
 
 _HEADING = "# Drafted by `indoubt init`. Declare only what the real services guarantee.\n"
 _UNFINISHED = "# Unfinished ({}). The next `indoubt init` replaces this file, unless you edit it.\n"
-_ORDER = ("agent", "services", "smtp", "mcp", "effects", "network", "model")
-_NAMED = ("services", "smtp", "mcp", "effects")
+_ORDER = ("agent", "services", "smtp", "mcp", "postgres", "redis", "effects", "data", "network", "model")
+_NAMED = ("services", "smtp", "mcp", "postgres", "redis", "effects")
 _REMARKS = {
     ("agent", "env"): "your own variables are not passed on",
     ("agent", "hide"): "saved state that makes the agent skip work; each run starts without it",
@@ -22,6 +22,8 @@ _REMARKS = {
     ("mcp", "reads"): "any other tool counts as a write",
     ("effects", "identity"): "two commits that agree on these are a duplicate",
     ("effects", "unconfirmed_key"): "the agent sends a key, and nobody has said whether the service honours it",
+    ("agent", "enqueue"): "it runs once, and then only the queue delivers the job",
+    ("data", "state"): "the agent's own progress, which is not judged. If one is an effect, give it a table above",
     ("network", "ignore"): "telemetry, which stays blocked",
 }
 _ABOUT_SCRIPTS = (

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from indoubt.history.events import Blocked, ModelReply, Outbound, RunEnd, Unserved, WorkerExit
+from indoubt.history.events import Blocked, DatabaseCall, ModelReply, Outbound, RunEnd, Unserved, WorkerExit
 from indoubt.tester.drafting.discovery import Discoverer
 from indoubt.tester.drafting.dummies import variables_asked_for
 from indoubt.tester.drafting.effect_tables import writes_by_place
@@ -32,7 +32,7 @@ def find_causes(found: Discovery, discoverer: Discoverer) -> list[Cause]:
     """The first is the likeliest root of the others."""
     events, end = found.outcome.events, found.outcome.events[-1]
     assert isinstance(end, RunEnd)
-    has_acted = bool(writes_by_place(found))
+    has_acted = any(isinstance(event, Outbound) and event.role == "write" for event in events)
     causes = [Cause(f"The guard blocked {each.target}. {each.advice}") for each in events if isinstance(each, Blocked)]
     causes += [
         Cause(_sentence(problem))
@@ -101,6 +101,9 @@ def _failure(found: Discovery) -> Cause:
         return Cause(f"The agent answered its trigger with {exit_.answer}.", output)
     if exit_.code < 0:
         return Cause(f"The agent died of {signal.Signals(-exit_.code).name}.", output)
+    for service in found.outcome.observations.lacks_tables:
+        words = f"The agent's database lacks a table. Name the files that make it, under [postgres.{service}]:"
+        return Cause(f'{words}\n  schema = ["schema.sql"]\nOr pass --seed with the command that does.', output)
     if module := _MISSING_MODULE.search(ending):
         words = f"The agent needs {module[1] or module[2]}, which is not installed for its command."
         return Cause(f"{words} Install it, or activate the agent's environment first.", output)
@@ -131,11 +134,16 @@ def _nothing_done(found: Discovery) -> Cause:
             return Cause(
                 f'{words} under [mcp.{name}]:\n  tools = "tools.json"\nThen add a step that calls one to the script.'
             )
+    if any(isinstance(event, WorkerExit) and event.idle_seconds for event in found.outcome.events):
+        return Cause("The agent waits for a job. Name the command that queues one:\n  --enqueue 'python enqueue.py'")
     if seen.guessed_reads:
         return Cause(f"The agent only read, and found nothing to do.{_guesses(found)}", output)
     if found.author.parts and not seen.tool_schemas:
         words = "The agent gave its model no tools, and did nothing with the made-up answer."
         return Cause(f"{words} Put the answer that makes it act in the draft's script, or use --record.", output)
+    if any(isinstance(event, DatabaseCall) for event in found.outcome.events):
+        words = "The agent found nothing to do in its database, which starts empty. Name the command that fills it:"
+        return Cause(f"{words}\n  --seed 'python seed.py'", output)
     function = (
         'If it acts some other way, name the function that does, as in:\n  [effects.email]\n  function = "mail.send"'
     )

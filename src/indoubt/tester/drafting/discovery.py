@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from indoubt.history.events import WorkerExit
 from indoubt.history.schedule import Schedule
@@ -16,6 +15,7 @@ from indoubt.tester.drafting.model_author import ModelAuthor
 from indoubt.tester.drafting.recording import Recording
 from indoubt.tester.drafting.variables import Project, Tables, tables_for_variables
 from indoubt.tester.executors.pool import Pool
+from indoubt.tester.executors.seeding import SeedError
 from indoubt.tester.explorer.saved_state import find_saved_state, is_no_op
 from indoubt.tester.inputs.contract_file import CONTRACT_NAME, read_tables
 from indoubt.tester.options import Options
@@ -33,15 +33,17 @@ class Discoverer:
     def __init__(self, folder: Path, options: Options, on_run: Callable[[], None]) -> None:
         self._folder, self._options, self._on_run = folder, replace(options, keep_payloads=True), on_run
         self._hand_off = 0
+        self.last_tables: Tables = {}  # for a draft of an agent that could not be run
 
-    def discover(self, agent: dict[str, Any], variables: Sequence[str], recording: Recording | None) -> Discovery:
-        """`agent` is the start of the contract's [agent] table."""
+    def discover(self, given: Tables, variables: Sequence[str], recording: Recording | None) -> Discovery:
+        """`given` is what the command line says of the contract."""
+        agent = given["agent"]
         self.project = Project.read(self._folder, agent["command"])
-        found = self.run(self._first_tables(agent, variables))
+        found = self.run(self._first_tables(given, variables))
         reads = (each.path for each in found.outcome.observations.attempts if isinstance(each, FileRead))
         if self.project.exported and str(self._folder / ".env") in reads:  # a library has loaded it
             self.project = Project.read(self._folder, agent["command"], loads_dotenv=True)
-            found = self.run(self._first_tables(agent, variables))
+            found = self.run(self._first_tables(given, variables))
         found = self._without_saved_state(self._until_nothing_is_new(found, None))
         while is_no_op(found.outcome.events) and self._hand_off + 1 < found.author.hand_offs:
             self._hand_off += 1
@@ -53,12 +55,20 @@ class Discoverer:
         self._on_run()
         author = ModelAuthor(recording, tables["agent"].get("stdin") or "", self._hand_off)
         setup = Setup(read_tables(tables, self._folder, self._folder / CONTRACT_NAME), self._options, {MODEL: author})
-        with closing(Pool(setup, traces_reads=True)) as pool:
-            return Discovery(tables, setup.contract, pool.run(PLAN), author)
+        self.last_tables = {name: table for name, table in copy.deepcopy(tables).items() if name != MODEL}
+        del self.last_tables["agent"]["restarts"]
+        try:
+            with closing(Pool(setup, traces_reads=True)) as pool:
+                return Discovery(tables, setup.contract, pool.run(PLAN), author)
+        except SeedError as error:  # it may only lack what the agent would
+            mended = with_what_it_reached(Discovery(tables, setup.contract, error.outcome, author), self.project)
+            if mended == tables:
+                raise
+        return self.run(mended, recording)
 
-    def _first_tables(self, agent: dict[str, Any], variables: Sequence[str]) -> Tables:
-        tables = tables_for_variables(self.project, variables)
-        tables["agent"] |= agent | {"restarts": 0}
+    def _first_tables(self, given: Tables, variables: Sequence[str]) -> Tables:
+        tables = given | tables_for_variables(self.project, variables)
+        tables["agent"] |= given["agent"] | {"restarts": 0}
         return tables | {MODEL: {"script": [{"say": ""}]}}  # the author answers in place of the script
 
     def _until_nothing_is_new(self, found: Discovery, recording: Recording | None) -> Discovery:

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from indoubt.checker import grade
 from indoubt.history.events import AnyEvent, Outbound
 from indoubt.tester.boundaries.model.boundary import MODEL
 from indoubt.tester.boundaries.payload import field_text
+from indoubt.tester.boundaries.registry import DATABASES
 from indoubt.tester.drafting.contract_text import write_contract
 from indoubt.tester.drafting.diagnosis import Cause, describe_choices, find_causes
 from indoubt.tester.drafting.discovery import PLAN, Discoverer
-from indoubt.tester.drafting.effect_tables import Place, draft_effects, writes_by_place
+from indoubt.tester.drafting.effect_tables import Place, draft_data, draft_effects, place_of, writes_by_place
 from indoubt.tester.drafting.learning import Discovery
 from indoubt.tester.drafting.model_table import draft_model
 from indoubt.tester.drafting.recording import Recording
@@ -43,7 +43,7 @@ class Draft:
 
 
 def make_draft(
-    agent: dict[str, Any],
+    given: Tables,
     folder: Path,
     variables: Sequence[str],
     options: Options,
@@ -52,10 +52,10 @@ def make_draft(
 ) -> Draft:
     discoverer = Discoverer(folder, options, on_run)
     try:
-        found = discoverer.discover(agent, variables, recording)
+        found = discoverer.discover(given, variables, recording)
         causes = find_causes(found, discoverer)
     except CannotStartError as error:
-        return Draft({"agent": agent}, [Cause(f"The agent could not be run: {error}")])
+        return Draft(discoverer.last_tables or given, [Cause(f"The agent could not be run: {error}")])
     secrets = discoverer.project.secrets
     draft = Draft(_tables(found, [], secrets), causes, describe_choices(found, discoverer.project))
     draft.comments = _comments(found, draft.tables)
@@ -78,7 +78,10 @@ def _tables(found: Discovery, unstable: list[tuple[Place, str]], secrets: list[s
     for name, server in tables.get("mcp", {}).items():
         calls = [event for event in found.outcome.events if isinstance(event, Outbound) and event.service == name]
         server["reads"] = sorted({call.route for call in calls if call.role == "read"})
-    return tables | {"effects": draft_effects(found, unstable)}
+    effects = draft_effects(found, unstable)
+    if state := draft_data(found, unstable, effects):
+        tables.setdefault("data", {})["state"] = state
+    return tables | {"effects": effects}
 
 
 def _comments(found: Discovery, tables: Tables) -> dict[tuple[str, ...], list[str]]:
@@ -87,6 +90,8 @@ def _comments(found: Discovery, tables: Tables) -> dict[tuple[str, ...], list[st
     for name, table in found.contract.owners.items():
         calls = [event for event in found.outcome.events if isinstance(event, Outbound) and event.service == name]
         lines = comments[table, name] = [] if calls else ["The agent made no call to it."]
+        if table in DATABASES:
+            lines[:] = ["Each run gets a private server of its own, and never reaches yours."]
         if name in seen.profiles:
             lines.append(f"It behaves as {seen.profiles[name]} does: its replies, its errors and its keys.")
         elif table == "services":
@@ -130,13 +135,13 @@ def _try_out(draft: Draft, found: Discovery, secrets: list[str], options: Option
 def _changed_identities(found: Discovery, events: list[AnyEvent]) -> list[tuple[Place, str]]:
     values: dict[tuple[Place, str], set[str | None]] = defaultdict(set)
     for event in events:
-        if isinstance(event, Outbound) and event.role == "write":
-            for name in event.identity.keys() - {"digest"}:
-                values[(event.service, event.route), name].add(event.identity[name])
+        if isinstance(event, Outbound) and event.role == "write" and getattr(event, "change", "insert") == "insert":
+            for name in event.identity.keys() - {"digest", "copy"}:
+                values[place_of(event), name].add(event.identity[name])
     earlier = writes_by_place(found)
-    return [
-        (place, name)
-        for (place, name), now in values.items()
-        if now
-        != {field_text(write.event.payload, name) for write in earlier[place] if isinstance(write.event.payload, dict)}
-    ]
+    changed = []
+    for (place, name), now in values.items():
+        payloads = (write.event.payload for write in earlier.get(place, ()))
+        if now != {field_text(payload, name) for payload in payloads if isinstance(payload, dict)}:
+            changed.append((place, name))
+    return changed

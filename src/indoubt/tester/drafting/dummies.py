@@ -16,6 +16,10 @@ _SHAPES = {
     "GOOGLE_CLOUD_LOCATION": "us-central1",
     "*EMAIL": "customer@example.com",
     "*PHONE*": "+15005550006",
+    **dict.fromkeys(("*DB_PORT", "*DATABASE_PORT", "PG*PORT", "*POSTGRES*PORT"), "5432"),
+    **dict.fromkeys(("*DB_HOST", "*DATABASE_HOST", "PG*HOST", "*POSTGRES*HOST", "*REDIS*HOST"), "localhost"),
+    "*REDIS*PORT": "6379",
+    "*REDIS_DB": "0",
     "*PORT": "8000",
     "*_ID": "1001",
 }

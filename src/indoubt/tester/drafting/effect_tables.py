@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from indoubt.history.events import HttpRequest, Outbound
+from indoubt.history.events import HttpRequest, Outbound, RowWrite
 from indoubt.tester.boundaries.learning import ObservedWrite
 from indoubt.tester.boundaries.payload import Payload, digest, field_text
 from indoubt.tester.boundaries.registry import BY_TABLE
+from indoubt.tester.drafting.data_tables import sort_tables
 from indoubt.tester.drafting.learning import Discovery
 
 _IDENTIFIES = re.compile(
@@ -19,11 +20,17 @@ _MAX_IDENTITY_CHARS = 200
 Place = tuple[str, str]  # a service and a route
 
 
+def place_of(event: Outbound) -> Place:
+    """A table is the same effect in whichever database it is."""
+    return "" if isinstance(event, RowWrite) else event.service, event.route
+
+
 def writes_by_place(seen: Discovery) -> dict[Place, list[ObservedWrite]]:
     places: dict[Place, list[ObservedWrite]] = {}
     for write in seen.outcome.observations.writes:
-        if write.event.role == "write" and write.event.route not in seen.outcome.observations.relays:
-            places.setdefault((write.event.service, write.event.route), []).append(write)
+        is_effect = write.event.role == "write" or isinstance(write.event, RowWrite)
+        if is_effect and write.event.route not in seen.outcome.observations.relays:
+            places.setdefault(place_of(write.event), []).append(write)
     return places
 
 
@@ -32,6 +39,8 @@ def draft_effects(seen: Discovery, unstable: Collection[tuple[Place, str]]) -> d
     effects: dict[str, dict[str, Any]] = {}
     for place, writes in writes_by_place(seen).items():
         first, (service, route) = writes[0], place
+        if isinstance(first.event, RowWrite):
+            continue
         effect: dict[str, Any] = {"service": service}
         if key := BY_TABLE[seen.contract.owners[service]].EFFECT_KEY:
             effect[key] = route
@@ -49,6 +58,22 @@ def draft_effects(seen: Discovery, unstable: Collection[tuple[Place, str]]) -> d
     return effects
 
 
+def draft_data(seen: Discovery, unstable: Collection[tuple[Place, str]], effects: dict[str, Any]) -> list[str]:
+    """Adds the tables that are effects, and returns those that are state."""
+    tables, state = sort_tables(seen.outcome.observations, has_other_effects=bool(effects))
+    inserts = writes_by_place(seen)
+    for table in tables:
+        effect: dict[str, Any] = {"redis_key" if table.is_redis else "table": table.route}
+        if table.is_redis and len(seen.tables["redis"]) > 1:
+            effect["service"] = next(iter(seen.tables["redis"]))
+        place = "", table.route
+        if place in inserts and (identity := _identity(inserts[place], [name for at, name in unstable if at == place])):
+            effect["identity"] = identity
+        name = "_".join(re.findall(r"[^\W_]+", table.route)) or "rows"
+        effects[f"{name}{len(effects)}" if name in effects else name] = effect
+    return state
+
+
 def _identity(writes: list[ObservedWrite], unstable: list[str]) -> list[str]:
     """Two different messages to one channel are no duplicate, so the fields must tell the run's own writes apart."""
     first = writes[0]
@@ -61,7 +86,9 @@ def _identity(writes: list[ObservedWrite], unstable: list[str]) -> list[str]:
             name for name in dict.fromkeys(choice) if all(_is_short(_payload(each.event), name) for each in writes)
         ]
         values = {repr([field_text(_payload(each.event), name) for name in names]) for each in writes}
-        tells_apart = first.is_repeatable or len(values) == len({digest(each.fields) for each in writes})
+        # Two rows that are alike in one run are meant, where two requests that are alike may be a retry.
+        different = len(writes) if isinstance(first.event, RowWrite) else len({digest(each.fields) for each in writes})
+        tells_apart = first.is_repeatable or len(values) == different
         if names and tells_apart and set(unstable).isdisjoint(names):
             return names
     return []

@@ -10,14 +10,16 @@ from indoubt.history.events import HttpRequest, Unserved, WorkerExit
 from indoubt.tester.boundaries.learning import ObservedWrite
 from indoubt.tester.boundaries.model.boundary import MODEL
 from indoubt.tester.boundaries.model.dialects import dialect_of
+from indoubt.tester.boundaries.registry import DATABASES
 from indoubt.tester.contract.model import Contract
+from indoubt.tester.drafting.data_tables import find_migrator, find_schema
 from indoubt.tester.drafting.dummies import variables_asked_for
 from indoubt.tester.drafting.model_author import ModelAuthor
-from indoubt.tester.drafting.variables import Project, Tables, add_entry
+from indoubt.tester.drafting.variables import Project, Tables, add_database, add_entry
 from indoubt.tester.explorer.saved_state import is_no_op
 from indoubt.tester.net.dns import is_local
 from indoubt.tester.net.endpoints import LOCALHOST
-from indoubt.tester.runner.blocked_hosts import entry_for, is_telemetry, server_on_port
+from indoubt.tester.runner.blocked_hosts import entry_for_attempt, is_telemetry, server_on_port
 from indoubt.tester.runner.plan import RunOutcome
 from indoubt.tester.sandbox.attempts import BlockedAddress, Listening, UnansweredPort
 
@@ -63,6 +65,7 @@ def with_what_it_reached(found: Discovery, project: Project) -> Tables:
     for write in found.outcome.observations.writes:
         if isinstance(write.event, HttpRequest) and write.event.service in tables.get("services", {}):
             _sort_out(tables, write, has_profile=write.event.service in found.outcome.observations.profiles)
+    _mend_databases(tables, found)
     if tables == found.tables and found.has_fallen_short:
         _add_variables(tables, found, project)
     if tables == found.tables and found.has_fallen_short:
@@ -73,6 +76,11 @@ def with_what_it_reached(found: Discovery, project: Project) -> Tables:
 def _add_addresses(tables: Tables, found: Discovery) -> None:
     attempts = found.outcome.observations.attempts
     for attempt in attempts:
+        entry = entry_for_attempt(attempt)
+        if entry is not None and entry[0] in DATABASES:
+            if not (tables.get(entry[0]) and ("socket" in entry[2] or tables != found.tables)):
+                add_entry(tables, *entry)  # a driver tries each of a name's addresses, and several sockets
+            continue
         if not isinstance(attempt, BlockedAddress | UnansweredPort) or attempt.port is None:
             continue
         host, port = attempt.host if isinstance(attempt, BlockedAddress) else LOCALHOST, attempt.port
@@ -80,10 +88,21 @@ def _add_addresses(tables: Tables, found: Discovery) -> None:
         if is_telemetry(host):
             ignored = tables.setdefault("network", {}).setdefault("ignore", [])
             ignored[:] = sorted({*ignored, host})
-        elif entry := entry_for(host, port):
+        elif entry is not None:
             add_entry(tables, *entry)
         elif may_be_http and found.has_fallen_short and Listening(port) not in attempts:
             add_entry(tables, "services", "local", {"host": f"{LOCALHOST}:{port}"})
+
+
+def _mend_databases(tables: Tables, found: Discovery) -> None:
+    seen, folder = found.outcome.observations, found.contract.folder
+    for name in seen.wants_tls:
+        tables[found.contract.owners[name]][name]["tls"] = True
+    for name in sorted(seen.lacks_tables) if found.has_fallen_short and "data" not in tables else ():
+        if migrator := find_migrator(folder):
+            tables["data"] = {"seed": migrator}
+        elif schema := find_schema(folder):
+            tables["postgres"][name].setdefault("schema", schema)
 
 
 def _add_stdio_servers(tables: Tables, found: Discovery) -> None:
@@ -114,7 +133,7 @@ def _add_variables(tables: Tables, found: Discovery, project: Project) -> None:
     taken = {variable for each in tables.get("services", {}).values() if (variable := each.get("env"))}
     for error in (found.outcome.output, *found.tool_errors.values()):
         for name in variables_asked_for(error):
-            if project.may_set(name) and name not in taken:
+            if project.may_set(name) and name not in taken and not add_database(tables, name, project):
                 tables["agent"]["env"].setdefault(name, project.value_for(name))
 
 

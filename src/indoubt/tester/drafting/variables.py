@@ -12,9 +12,11 @@ from urllib.parse import urlsplit
 from dotenv import dotenv_values
 
 from indoubt.common.inputs import read_text
+from indoubt.tester.boundaries.data.proxy import ProxyBoundary
 from indoubt.tester.boundaries.http.boundary import HttpBoundary, name_for_variable
 from indoubt.tester.boundaries.http.profile import profiles_for_host
-from indoubt.tester.boundaries.registry import BOUNDARIES, BY_TABLE
+from indoubt.tester.boundaries.registry import BOUNDARIES, BY_TABLE, DATABASES
+from indoubt.tester.drafting.data_tables import server_for_url, server_for_variable, servers_in_source
 from indoubt.tester.drafting.dummies import DUMMY, shaped_dummy
 from indoubt.tester.runner.environment import PASSED_ON
 
@@ -79,6 +81,13 @@ def tables_for_variables(project: Project, chosen: Sequence[str]) -> Tables:
     tables: Tables = {"agent": {}}
     for variable in chosen:
         add_entry(tables, HttpBoundary.TABLE, name_for_variable(variable), {"env": variable})
+    free = [name for name in free if not add_database(tables, name, project)]
+    for name in sorted(named & project.dotenv.keys()):
+        # What its own .env says may override our variables, so that is the address to stand in for.
+        if entry := server_for_url(project.dotenv[name]):
+            _add_server(tables, entry[0], {key: value for key, value in entry[1].items() if key != "scheme"})
+    for entry in servers_in_source(project.source):
+        _add_server(tables, *entry)
     for boundary in reversed(BOUNDARIES):
         names = sorted({*free, *(named & project.dotenv.keys())} - shaped - set(chosen))
         offered = [name for name in names if not _NOT_A_SERVICE.search(name)]
@@ -86,8 +95,30 @@ def tables_for_variables(project: Project, chosen: Sequence[str]) -> Tables:
             add_entry(tables, boundary.TABLE, name, keys)
             free = [each for each in free if each not in keys.values()]
     needed = (name for name in free if name in {*shaped, *required, *project.exported} or _SECRET.fullmatch(name))
-    tables["agent"]["env"] = {name: project.value_for(name) for name in needed}
+    tables["agent"].setdefault("env", {}).update({name: project.value_for(name) for name in needed})
     return tables
+
+
+def add_database(tables: Tables, variable: str, project: Project) -> bool:
+    """False unless the variable seems to hold a database's URL."""
+    sample = project.exported.get(variable) or project.samples.get(variable, "")
+    if (entry := server_for_variable(variable, sample, project.source)) is None:
+        return False
+    table, keys = entry
+    servers = tables.get(table, {}).values()
+    if any(server.get("env") == variable for server in servers):
+        return True
+    if any("env" in server for server in servers):  # a second variable most likely leads to the same server
+        kind = BY_TABLE[table]
+        assert issubclass(kind, ProxyBoundary)
+        tables["agent"].setdefault("env", {})[variable] = kind.usual_url(keys.get("scheme"))
+    else:
+        _add_server(tables, table, keys)
+    return True
+
+
+def _add_server(tables: Tables, table: str, keys: dict[str, Any]) -> None:
+    add_entry(tables, table, DATABASES[table], keys)
 
 
 def is_secret_name(name: str) -> bool:

@@ -3,11 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from indoubt.history.events import AnyEvent, FileLock, FileWrite, ModelRequest, Outbound, WorkerStart, WorkerTrigger
+from indoubt.history.events import (
+    AnyEvent,
+    DatabaseCall,
+    FileLock,
+    FileWrite,
+    ModelRequest,
+    Outbound,
+    WorkerStart,
+    WorkerTrigger,
+)
 from indoubt.tester.faults import route_of
 
 PATIENCE_SECONDS = 1.0
 STALL_SECONDS = 600.0  # which outlasts a lease
+
+_STEPS = WorkerStart | WorkerTrigger | Outbound | ModelRequest | FileWrite | FileLock | DatabaseCall
 
 
 class Patience(NamedTuple):
@@ -34,7 +45,7 @@ def _steps(events: Sequence[AnyEvent], worker: str) -> list[AnyEvent]:
     for event in (event for event in events if event.actor == worker):
         if isinstance(event, WorkerTrigger):  # what a server did before that is no part of the job
             steps.clear()
-        if isinstance(event, WorkerStart | WorkerTrigger | Outbound | ModelRequest | FileWrite | FileLock):
+        if isinstance(event, _STEPS):
             steps.append(event)
     # Only the first copy finds a file missing, and has to create it.
     return [step for step in steps if step is steps[-1] or getattr(step, "change", None) != "create"]

@@ -218,7 +218,7 @@ class Workers:
     def _record_exit(self, worker: Worker, ended: inputs.WorkerEnded) -> Sequel:
         exit_ = ended.exit
         exit_.is_after_sigterm = worker.has_had_sigterm and not ended.has_finished_job
-        is_done = exit_.code == 0 and not exit_.is_after_sigterm
+        is_done = exit_.code == 0 and not exit_.is_after_sigterm and not exit_.has_queued_work
         exit_.has_next_step = is_done and self.step < self._rules.steps - 1
         self._journal.record(exit_, worker.name)
         if self._injector.fault_at(exit_):
@@ -227,6 +227,7 @@ class Workers:
         if exit_.has_next_step:
             return "next_step"
         has_reported = worker.has_claimed and (None in self._claimed_jobs or self._claimed_jobs >= self._rules.jobs)
+        has_reported = has_reported and not exit_.has_queued_work
         has_crashed = exit_.error is not None or exit_.code < 0
         # A worker that crashes with no fault behind it is broken, and what a restart then does proves nothing.
         return "finish" if is_done or has_reported or (has_crashed and not self._injector.has_fired) else "restart"

@@ -36,6 +36,7 @@ def unguarded_spec(setup: Setup, spec: SandboxSpec, reason: str) -> SandboxSpec:
     """For a system without the filter."""
     refusal = f"nothing can hold the agent here, because this system cannot trap its calls ({reason}). "
     fixed = [host for each in setup.endpoints if each.is_chosen for host, _ in each.addresses]
+    fixed = ["database"] if setup.has_storage else fixed
     if not setup.options.unguarded:
         raise InputError(
             f"{refusal}A crash test repeats writes hundreds of times. {HOW_TO_USE_DOCKER}\n"

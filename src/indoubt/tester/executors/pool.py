@@ -6,19 +6,22 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
+from indoubt.history.schedule import Schedule
+from indoubt.tester.boundaries.data.servers import Servers
 from indoubt.tester.errors import CannotStartError
 from indoubt.tester.executors.isolation import candidate_specs, unguarded_spec
+from indoubt.tester.executors.seeding import make_seed
 from indoubt.tester.net.tls import Authority
 from indoubt.tester.probe.orders import Configure
 from indoubt.tester.runner.environment import init_launch, worker_variables
 from indoubt.tester.runner.guard_reports import NeedsPrivateLayerError
 from indoubt.tester.runner.notes import PreloadTask
-from indoubt.tester.runner.plan import Plan, RunOutcome
-from indoubt.tester.runner.runner import Runner
+from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
+from indoubt.tester.runner.runner import Host, Runner
 from indoubt.tester.runner.setup import Setup
 from indoubt.tester.sandbox.attempts import MovedFolder, PrivateWrite, RefusedWrite
 from indoubt.tester.sandbox.layers import CannotResetError
@@ -40,6 +43,22 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+@dataclass
+class _SeedingHost:
+    """What a seed imports is no part of the agent's fork server."""
+
+    setup: Setup
+    authority: Authority | None
+    servers: Servers
+    seed: Seed | None
+
+    def add_preload_task(self, task: PreloadTask) -> None:
+        pass
+
+    def note_sleep(self, sandbox: Sandbox, is_asleep: bool) -> None:
+        pass
+
+
 class Pool:
     """The sandboxes of one check. They are replaced when a run shows that more of the files must be private."""
 
@@ -49,6 +68,8 @@ class Pool:
         self.can_fork = setup.can_fork
         self.outside_writes: dict[PrivateWrite, None] = {}  # the first few of any run
         self._scratch = Scratch()
+        self.servers = Servers()
+        self.seed: Seed | None = None
         self._sandboxes: list[Sandbox] = []
         self._free: list[Sandbox] = []
         self._asleep: set[Sandbox] = set()
@@ -63,6 +84,7 @@ class Pool:
             if any(endpoint.has_tls for endpoint in setup.endpoints):
                 self.authority = Authority(self._scratch.path, also_system=bool(setup.contract.network.allow))
             self._open_strongest(traces_reads)
+            self.seed = make_seed(setup, self._run_to_seed)
         except BaseException:
             self.close()
             raise
@@ -133,13 +155,19 @@ class Pool:
         self._threads.shutdown(cancel_futures=True)
         for sandbox in reversed(self._sandboxes):
             sandbox.close()
+        self.servers.close()
         self._scratch.close()
 
     def _room_for_copies(self) -> int:
-        if not self.spec.copies_project:
-            return MAX_SANDBOXES
-        plan = self.spec.copy_plan
-        return max(1, MAX_BYTES_IN_COPIES // (plan.size_bytes + _ENTRY_BYTES * len(plan.kinds)))
+        size = sum(self.servers.seed_bytes.values())
+        if self.spec.copies_project:
+            size += self.spec.copy_plan.size_bytes + _ENTRY_BYTES * len(self.spec.copy_plan.kinds)
+        return max(1, MAX_BYTES_IN_COPIES // max(1, size))
+
+    def _run_to_seed(self, setup: Setup, seed: Seed | None) -> RunOutcome:
+        host = _SeedingHost(setup, self.authority, self.servers, seed)
+        plan = Plan(Schedule(), jumps=True, is_seeding=True)
+        return self._threads.submit(self._run_anywhere, plan, None, host).result()
 
     def _open_strongest(self, traces_reads: bool) -> None:
         refusal = ""
@@ -215,13 +243,13 @@ class Pool:
         except CannotResetError:  # nothing but a library has changed its files
             self.can_fork = False
 
-    def _run_anywhere(self, plan: Plan, sandbox: Sandbox | None = None) -> RunOutcome:
+    def _run_anywhere(self, plan: Plan, sandbox: Sandbox | None = None, host: Host | None = None) -> RunOutcome:
         while True:
             sandbox = sandbox or self._take_sandbox()
             try:
                 if plan.forks:
                     self._warm(sandbox)
-                outcome = Runner(self, sandbox, replace(plan, forks=plan.forks and self.can_fork)).perform()
+                outcome = Runner(host or self, sandbox, replace(plan, forks=plan.forks and self.can_fork)).perform()
             except NeedsPrivateLayerError as needed:
                 self._make_private(needed.write)
             except CannotResetError:

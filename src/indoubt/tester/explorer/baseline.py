@@ -18,15 +18,17 @@ from indoubt.history.events import (
     FileLock,
     FileWrite,
     LedgerEntry,
-    ModelRequest,
     Outbound,
     RunEnd,
+    Undo,
     WorkerExit,
     describe_identity,
+    is_request,
 )
 from indoubt.history.ledger import Entry
 from indoubt.history.record import Expected, History, Terms
 from indoubt.history.schedule import Schedule, as_text
+from indoubt.tester.boundaries.data.calibration import learn_usual_rows
 from indoubt.tester.boundaries.learning import Calibration
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.executors.pool import Pool
@@ -38,7 +40,8 @@ from indoubt.tester.runner.plan import Plan, RunOutcome
 CLOCK_SHIFT_SECONDS = 86_400 + 3_600 + 60 + 1.0
 
 # Ways to read the time that the virtual clock cannot reach.
-_OTHER_CLOCKS = re.compile(rb"st_[mc]time|get[mc]time|'now'|CURRENT_TIMESTAMP|unixepoch", re.IGNORECASE)
+_FILES_CLOCK = re.compile(rb"st_[mc]time|get[mc]time")
+_SQLITES_CLOCK = re.compile(rb"'now'|CURRENT_TIMESTAMP|unixepoch", re.IGNORECASE)
 
 
 @dataclass
@@ -84,7 +87,12 @@ def learn_baseline(pool: Pool) -> Baseline:
     if _work(contract, second) != _work(contract, first):
         return _leaking(contract, plan, first, second, notes)
 
-    calibration = replace(plan.calibration, volatile_fields=_volatile_fields(first, second))
+    calibration = replace(
+        plan.calibration,
+        volatile_fields=_volatile_fields(first, second),
+        rows=learn_usual_rows(first.observations.transactions, second.observations.transactions),
+        frameworks_files=frozenset(second.observations.frameworks_files),
+    )
     plan = replace(plan, schedule=Schedule(), calibration=calibration, finds_concurrency=False)
     clean = pool.run(plan)
     if plan.forks and (reason := _fault_of_forking(pool, first, second, clean)):
@@ -98,7 +106,7 @@ def learn_baseline(pool: Pool) -> Baseline:
         plan = replace(plan, restart_seconds=CLOCK_SHIFT_SECONDS)
     seen = clean.observations
     calibration = replace(calibration, good_results=dict(seen.tool_results), good_words=seen.tool_words)
-    calls = sum(isinstance(event, Outbound | ModelRequest) for event in clean.events)
+    calls = sum(map(is_request, clean.events))
     plan = replace(plan, calibration=calibration, usual_calls=calls, kills_at_rest=seen.writes_in_background)
     return Baseline(plan, clean, clean_history(contract, plan, clean), notes, traits=_traits(pool, second, clean))
 
@@ -148,8 +156,9 @@ def _terms(contract: Contract, clean: RunOutcome) -> Terms:
 
 
 def _committed(outcome: RunOutcome) -> Iterator[Outbound]:
-    for event in outcome.events:
-        if isinstance(event, Commit) and isinstance(write := outcome.events[event.request - 1], Outbound):
+    undone = {event.id for event in outcome.events if isinstance(event, Undo)}
+    for commit in (event for event in outcome.events if isinstance(event, Commit) and event.id not in undone):
+        if isinstance(write := outcome.events[commit.request - 1], Outbound):
             yield write
 
 
@@ -279,8 +288,12 @@ def _misdeclared_effects(contract: Contract, clean: RunOutcome) -> Iterator[str]
 
 def _reader_of_other_clock(pool: Pool, outcome: RunOutcome) -> str | None:
     sources = {*map(Path, outcome.observations.sources), pool.setup.program.runtime.script}
+    has_sqlite = "postgres" not in pool.setup.contract.tables or any(
+        isinstance(event, FileWrite) and event.change == "commit" for event in outcome.events
+    )
     for path in sorted(filter(None, sources)):
-        if path.suffix != ".so" and path.is_file() and _OTHER_CLOCKS.search(path.read_bytes()):
+        text = path.read_bytes() if path.suffix != ".so" and path.is_file() else b""
+        if _FILES_CLOCK.search(text) or (has_sqlite and _SQLITES_CLOCK.search(text)):
             return path.name
     return None
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from indoubt.history.events import Outbound
 from indoubt.history.report import Report
 from indoubt.tester.boundaries.files.boundary import MAX_FILE_POINTS, MAX_WRITES_IN_A_ROW
+from indoubt.tester.boundaries.repeats import MAX_REPEATS
 from indoubt.tester.contract.model import Workflow
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
 from indoubt.tester.faults import CATALOG
 
 _ELSEWHERE = {"file.write crash": "kills at file writes", "worker.exit crash": "redelivery"}
+_ELSEWHERE |= {"database.commit crash": "kills at commits", "database.query reset": "dropped database connections"}
 
 
 def list_covered(report: Report) -> list[str]:
@@ -37,6 +39,10 @@ def find_gaps(pool: Pool, baseline: Baseline) -> Iterator[str]:
         yield f"whether {', '.join(undeclared)} is ever lost, since no effect declares it"
     if contract.network.allow:
         yield f"whatever the agent does at {', '.join(contract.network.allow)} (allow)"
+    if seen.repeated_routes:
+        yield f"{', '.join(sorted(seen.repeated_routes)[:3])} after {MAX_REPEATS} in a row"
+    if seen.has_queue_library:
+        yield "faults inside the queue library's own bookkeeping"
     if seen.long_written_files:
         yield f"writes to {', '.join(sorted(seen.long_written_files)[:3])} after {MAX_WRITES_IN_A_ROW} in a row"
 

@@ -145,9 +145,11 @@ def _unlikeliness(point: FaultPoint, kind: FaultKind, phase: Phase | None) -> in
 
 
 def _is_local(address: Fault, kind: FaultKind) -> bool:
-    return address.event.startswith("file.") or CATALOG[kind].worker in ("gives_way", "is_overtaken")
+    is_plentiful = address.event.startswith(("file.", "database.query"))
+    return is_plentiful or CATALOG[kind].worker in ("gives_way", "is_overtaken")
 
 
 def _point_of(fault: Fault) -> FaultPoint:
     is_call = any(each.event == fault.event and each.is_request for each in CALL_TYPES)
+    is_call = is_call and fault.event != "database.commit"
     return FaultPoint(fault, [], 0, is_call)

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from indoubt.history.events import WorkerExit
 from indoubt.history.report import Report
+from indoubt.tester.boundaries.registry import DATABASES
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
 from indoubt.tester.explorer.code_fix import locate_in_code
 from indoubt.tester.explorer.coverage import find_gaps, list_covered
 from indoubt.tester.explorer.tally import next_step
-from indoubt.tester.sandbox.attempts import Listening, UnansweredPort
+from indoubt.tester.runner.blocked_hosts import describe_entry, entry_for_attempt
+from indoubt.tester.sandbox.attempts import AbsentSocket, Listening, UnansweredPort
 
 MAX_NAMED = 3
 
@@ -52,7 +54,10 @@ def _notes_on_clean_run(pool: Pool, baseline: Baseline) -> Iterator[str]:
         )
     bound = {each.port for each in seen.attempts if isinstance(each, Listening)}
     for attempt in seen.attempts:
-        if isinstance(attempt, UnansweredPort) and attempt.port not in bound:
+        is_absent = isinstance(attempt, AbsentSocket | UnansweredPort)
+        if is_absent and (entry := entry_for_attempt(attempt)) and entry[0] in DATABASES:
+            yield f"The agent looked for its {entry[0]}, and found none. {describe_entry(*entry)}"
+        elif isinstance(attempt, UnansweredPort) and attempt.port not in bound:
             yield f"The agent tried localhost:{attempt.port}, where nothing listens. That path is untested."
     leftovers = max((event.leftover_processes for event in events if isinstance(event, WorkerExit)), default=0)
     if leftovers and len(pool.setup.programs) == 1 and contract.agent.trigger is None:

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from indoubt.history.events import (
     AnyEvent,
     BranchJoin,
+    DatabaseCall,
+    DatabaseQuery,
     EventName,
     FaultFired,
     FileLock,
@@ -78,6 +80,10 @@ def find_points(history: History, contract: Contract, traits: Traits) -> Iterato
             # By identity where there are several, so that a race cannot move the fault to another write.
             by_identity = bool(event.identity) and len(identities[event.route]) > 1
             yield FaultPoint(ordinals.address(event, by_identity), variants, event.seq, True, event.role == "lookup")
+        elif isinstance(event, DatabaseCall):
+            name = cast(EventName, event.name)
+            address = Fault(event=name, ordinal=ordinals.of[name, event.route], kind="crash", route=event.route)
+            yield FaultPoint(address, variants, event.seq, is_call=isinstance(event, DatabaseQuery))
         elif variants and isinstance(event, FileWrite | FileLock):
             # By its path, so that another thread cannot move the fault. A temporary file's name will not come again.
             path = event.path if event.path in traits.usual_paths else None
@@ -99,6 +105,8 @@ class _Ordinals:
         self.of[event.name, getattr(event, "branch", None)] += 1
         if isinstance(event, FileWrite | FileLock):
             self.of[event.name, event.path] += 1
+        if isinstance(event, DatabaseCall):
+            self.of[event.name, event.route] += 1
         if isinstance(event, Outbound):
             for group in {event.route, self._group(event)}:
                 self.of[group, None] += 1

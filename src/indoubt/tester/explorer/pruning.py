@@ -6,7 +6,17 @@ from collections import Counter
 from msgspec.structs import replace
 
 from indoubt.checker import residue
-from indoubt.history.events import AnyEvent, FaultFired, FileLock, FileWrite, ModelRequest, Outbound, WorkerStart
+from indoubt.history.events import (
+    AnyEvent,
+    DatabaseCall,
+    FaultFired,
+    FileLock,
+    FileWrite,
+    ModelRequest,
+    Outbound,
+    RowWrite,
+    WorkerStart,
+)
 from indoubt.history.record import History
 
 Signature = tuple[object, ...]
@@ -61,10 +71,13 @@ def _beyond_files(events: list[AnyEvent]) -> list[AnyEvent]:
 
 
 def _calls(events: list[AnyEvent]) -> list[AnyEvent]:
-    return [event for event in events if isinstance(event, Outbound | ModelRequest)]
+    calls = (event for event in events if isinstance(event, Outbound | ModelRequest | DatabaseCall))
+    return [call for call in calls if not isinstance(call, RowWrite)]
 
 
 def _signature(event: AnyEvent) -> Signature:
     if isinstance(event, Outbound):
         return event.service, event.route, sorted(event.identity.items())
+    if isinstance(event, DatabaseCall):
+        return event.service, event.route
     return event.name, getattr(event, "status", None), getattr(event, "code", None)

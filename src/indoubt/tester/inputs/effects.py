@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from indoubt.common.inputs import InputError, at, suggest
 from indoubt.tester.boundaries.base import Boundary
+from indoubt.tester.boundaries.data.proxy import ProxyBoundary
 from indoubt.tester.boundaries.registry import BOUNDARIES, BY_TABLE
 from indoubt.tester.contract.model import Contract, Effect, seconds
 
@@ -28,9 +29,11 @@ def _boundary_of(effect: Effect, contract: Contract, place: str) -> type[Boundar
             hint = suggest(effect.service, list(contract.owners))
             raise InputError(f"{place}.service: no service is named {effect.service!r}; {hint}")
         owners = [BY_TABLE[contract.owners[name]] for name in services]
+        owners = [owner for owner in owners if not issubclass(owner, ProxyBoundary)]
         chosen = owners if all(owner.EFFECT_KEY is None for owner in owners) else []
     if len(set(chosen)) != 1:
-        raise InputError(f'{place}.request: give it, such as "POST /refunds"; or else one of tool and function')
+        others = "or else one of tool, function, table and redis_key"
+        raise InputError(f'{place}.request: give it, such as "POST /refunds"; {others}')
     return chosen[0]
 
 
@@ -48,6 +51,8 @@ def _check_keys(effect: Effect, place: str, others: list[str]) -> None:
         raise InputError(f"{place}.key_header: only a request has headers; name the key with key_argument")
     if effect.function is None and (effect.raises or not effect.stub):
         raise InputError(f"{place}: only a function takes stub and raises")
+    if effect.noise and effect.table is None and effect.redis_key is None:
+        raise InputError(f"{place}.noise: only rows have noise; name the fields that count with identity")
     for key in ("settle", "key_lifetime"):
         with at(f"{place}.{key}"):
             seconds(getattr(effect, key))

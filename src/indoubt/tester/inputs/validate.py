@@ -37,6 +37,8 @@ def normalise_agent(agent: Agent, folder: Path) -> Agent:
         raise InputError(f"agent.then: more than the limit of {MAX_STEPS} steps")
     if agent.then and agent.trigger is not None:
         raise InputError("agent.then: a long-lived agent never exits, so no command can follow it")
+    if agent.enqueue is not None and (not agent.enqueue or agent.trigger is not None):
+        raise InputError("agent.enqueue: give the command that puts the job on the queue, and no trigger beside it")
     if len((agent.stdin or "").encode()) > MAX_STDIN_BYTES:
         raise InputError(f"agent.stdin: more than the limit of {MAX_STDIN_BYTES // 2**20} MiB")
     for name, value in agent.env.items():

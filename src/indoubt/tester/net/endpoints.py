@@ -16,6 +16,7 @@ class Endpoint:
     variables: dict[str, str] = field(default_factory=dict, hash=False)  # in which {port} is the one it listens on
     has_tls: bool = False
     is_for_probe: bool = False  # a socket file of this name in the sandbox's folder, rather than a port
+    socket_files: tuple[str, ...] = ()  # patterns of the agent's own, whose connections then arrive at that file
     is_usual: bool = False  # its addresses give way to any that the contract names
     is_chosen: bool = False  # the contract chose its addresses and variables, in the table that it is named for
 

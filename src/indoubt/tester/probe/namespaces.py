@@ -23,14 +23,7 @@ def isolate(order: Open) -> None:
     """Leave the machine's network, and make all its files read-only."""
     scratch = os.path.dirname(order.folder)
     outside_sockets = _socket_files() - set(order.allowed_sockets)
-    user, group = os.getuid(), os.getgid()
-    try:
-        call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
-    except PermissionError:
-        call("unshare", _NEW_NETWORK | _NEW_MOUNTS | _NEW_USER)
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
-            _write(f"/proc/self/{name}", text)
-    call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
+    _unshare()
 
     # A socket file is reachable from any network namespace, and a fork server loads libraries without the filter.
     for path in outside_sockets:
@@ -48,9 +41,7 @@ def isolate(order: Open) -> None:
             _write(os.path.join(order.folder, name), text)
             _bind(os.path.join(order.folder, name), f"/etc/{name}")
 
-    _bind(scratch, scratch)
-    _set_read_only("/", is_read_only=True)
-    _set_read_only(scratch, is_read_only=False)
+    _write_only_to(scratch)
     for path in order.writable:
         with suppress(OSError):  # it is no mount of its own, or was read-only to begin with
             _set_read_only(path, is_read_only=False)
@@ -66,10 +57,33 @@ def isolate_copy(template: Open, order: Open) -> None:
     _furnish(order)
 
 
+def isolate_server(folder: str) -> None:
+    """For one that needs no network and no overlay."""
+    _unshare()
+    _write_only_to(folder)
+
+
 def drop_capabilities() -> None:
     """A fork, unlike an exec, keeps the powers that came with the user namespace."""
     if os.getuid() != 0:
         call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
+
+
+def _unshare() -> None:
+    user, group = os.getuid(), os.getgid()
+    try:
+        call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
+    except PermissionError:
+        call("unshare", _NEW_NETWORK | _NEW_MOUNTS | _NEW_USER)
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+            _write(f"/proc/self/{name}", text)
+    call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
+
+
+def _write_only_to(folder: str) -> None:
+    _bind(folder, folder)
+    _set_read_only("/", is_read_only=True)
+    _set_read_only(folder, is_read_only=False)
 
 
 def _furnish(order: Open) -> None:

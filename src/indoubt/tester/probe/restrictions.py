@@ -9,7 +9,7 @@ import struct
 
 from .libc import call
 
-_NO_NEW_PRIVILEGES = 38
+_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER_MODE = 38, 22, 2
 _SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER, _NO_INTERRUPTIONS = 1, 0x4, 0x8, 0x20
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -29,6 +29,13 @@ def install_filter(seccomp_call: int, program: bytes) -> int:
         if error.errno != errno.EINVAL:
             raise
         return call("syscall", seccomp_call, _SET_FILTER, flags, header)  # before Linux 5.19
+
+
+def install_fixed_filter(program: bytes) -> None:
+    """One that traps nothing."""
+    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    code = ctypes.create_string_buffer(program)
+    call("prctl", _SET_SECCOMP, _FILTER_MODE, struct.pack("HP", len(program) // 8, ctypes.addressof(code)), 0, 0)
 
 
 def forbid_writes_outside(folders: list[str]) -> None:

@@ -5,12 +5,13 @@ import re
 
 from indoubt.tester.boundaries.http.profile import all_profiles
 from indoubt.tester.boundaries.model.dialects import is_usual_address
-from indoubt.tester.boundaries.registry import BOUNDARIES
+from indoubt.tester.boundaries.registry import BOUNDARIES, DATABASES
 from indoubt.tester.contract.values import name_for_host
-from indoubt.tester.sandbox.attempts import BlockedAddress
+from indoubt.tester.net.endpoints import LOCALHOST
+from indoubt.tester.sandbox.attempts import AbsentSocket, Attempt, BlockedAddress, UnansweredPort
 
-_SERVERS = {5432: "PostgreSQL", 6432: "PostgreSQL", 3306: "MySQL", 1433: "SQL Server", 27017: "MongoDB"}
-_SERVERS |= {6379: "Redis", 6380: "Redis", 11211: "memcached", 5672: "RabbitMQ", 5671: "RabbitMQ", 9092: "Kafka"}
+_SERVERS = {3306: "MySQL", 1433: "SQL Server", 27017: "MongoDB"}
+_SERVERS |= {11211: "memcached", 5672: "RabbitMQ", 5671: "RabbitMQ", 9092: "Kafka"}
 _SERVERS |= {4222: "NATS", 7233: "Temporal", 993: "IMAP", 143: "IMAP", 22: "SSH"}
 _TELEMETRY = re.compile(
     r"(^|\.)(ingest\.(\w+\.)?sentry\.io|i\.posthog\.com|segment\.(io|com)|smith\.langchain\.com|langfuse\.com|agentops\.ai|scarf\.sh"
@@ -35,8 +36,26 @@ def entry_for(host: str, port: int) -> tuple[str, str, dict[str, object]] | None
     profiles = sorted(name.partition("-")[0] for name, profile in all_profiles().items() if profile.has_host(host))
     for boundary in reversed(BOUNDARIES):
         if (keys := boundary.entry_for_address(host, port)) is not None:
-            return boundary.TABLE, next(iter(profiles), None) or name_for_host(host) or boundary.TABLE, keys
+            name = DATABASES.get(boundary.TABLE) or next(iter(profiles), None) or name_for_host(host)
+            return boundary.TABLE, name or boundary.TABLE, keys
     return None
+
+
+def entry_for_attempt(attempt: Attempt) -> tuple[str, str, dict[str, object]] | None:
+    if isinstance(attempt, UnansweredPort):
+        return entry_for(LOCALHOST, attempt.port)
+    if isinstance(attempt, BlockedAddress) and attempt.port is not None:
+        return entry_for(attempt.host, attempt.port)
+    if not isinstance(attempt, BlockedAddress | AbsentSocket):
+        return None
+    path = attempt.host if isinstance(attempt, BlockedAddress) else attempt.path
+    found = ((boundary.TABLE, boundary.entry_for_socket(path)) for boundary in BOUNDARIES)
+    return next(((table, DATABASES[table], keys) for table, keys in found if keys is not None), None)
+
+
+def describe_entry(table: str, name: str, keys: dict[str, object]) -> str:
+    lines = "".join(f"\n  {key} = {json.dumps(value)}" for key, value in keys.items())
+    return f"To stand in for it, add:\n  [{table}.{name}]{lines}"
 
 
 def advise_on(blocked: BlockedAddress) -> str:
@@ -55,12 +74,10 @@ def advise_on(blocked: BlockedAddress) -> str:
     if server := server_on_port(blocked.port):
         return f"That is {server}, which has no stand-in. If it is one for tests, add under [network]:\n{allow}"
     stand_in = ""
-    if blocked.port is not None and (entry := entry_for(blocked.host, blocked.port)):
-        table, name, keys = entry
-        lines = "".join(f"  {key} = {json.dumps(value)}\n" for key, value in keys.items())
-        stand_in = f"To stand in for it, add:\n  [{table}.{name}]\n{lines}"
-        if any(profile.has_host(blocked.host) for profile in all_profiles().values()):
-            return stand_in.rstrip()  # nobody wants every run to reach the real Stripe
+    if entry := entry_for_attempt(blocked):
+        stand_in = f"{describe_entry(*entry)}\n"
+        if entry[0] in DATABASES or any(profile.has_host(blocked.host) for profile in all_profiles().values()):
+            return stand_in.rstrip()  # nobody wants every run to reach the real Stripe, or their real database
     elif blocked.port is not None:
         stand_in = "If it is an HTTP service, have the agent take its URL from a variable, and add:\n"
         stand_in += '  [services.other]\n  env = "OTHER_URL"\n'

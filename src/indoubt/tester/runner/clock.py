@@ -4,6 +4,7 @@ import mmap
 import os
 import struct
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from indoubt.tester.probe.protocol import Waiting
@@ -17,11 +18,16 @@ class RunClock:
         self._offset = self.skipped = 0.0
         self._sleepers: dict[int, Waiting] = {}  # by their pipes, with deadlines on this clock
         self._timers: dict[str, float] = {}
+        self._callbacks: dict[str, Callable[[], None]] = {}
         self.advance(shift_seconds)
         self._start = time.monotonic() + shift_seconds
 
     def now(self) -> float:
         return time.monotonic() + self._offset - self._start
+
+    @property
+    def offset(self) -> float:
+        return self._offset
 
     def unix_time(self) -> float:
         return time.time() + self._offset
@@ -44,12 +50,15 @@ class RunClock:
     def add_sleeper(self, waiting: Waiting) -> None:
         self._sleepers[waiting.pipe] = waiting._replace(deadline=waiting.deadline - self._start + 1e-6)
 
-    def set_timer(self, name: str, seconds: float) -> None:
+    def set_timer(self, name: str, seconds: float, then: Callable[[], None] | None = None) -> None:
         """Make this moment one that the clock may jump to, as if a thread slept until then."""
         self._timers[name] = self.now() + seconds + 1e-6
+        if then is not None:
+            self._callbacks[name] = then
 
     def remove_timer(self, name: str) -> None:
         self._timers.pop(name, None)
+        self._callbacks.pop(name, None)
 
     def remove_sleeper(self, pipe: int) -> None:
         self._sleepers.pop(pipe, None)
@@ -65,14 +74,18 @@ class RunClock:
 
     def wake_due(self) -> bool:
         now = self.now()
-        if self._timers:
-            self._timers = {name: deadline for name, deadline in self._timers.items() if deadline > now}
+        has_called = False
+        for name in [name for name, deadline in self._timers.items() if deadline <= now]:
+            self._timers.pop(name, None)
+            if callback := self._callbacks.pop(name, None):  # first, so that a reply comes before its timeout
+                has_called = True
+                callback()
         due = [each for each in self._sleepers.values() if each.deadline <= now]
         for sleeper in due:
             del self._sleepers[sleeper.pipe]
             with suppress(OSError):  # its process may be gone
                 _ring(sleeper)
-        return bool(due)
+        return has_called or bool(due)
 
 
 def _ring(sleeper: Waiting) -> None:

@@ -65,6 +65,8 @@ def worker_variables(setup: Setup, sandbox: Sandbox, authority: Authority | None
             variables[name] = value.replace("{port}", str(sandbox.port_of(endpoint.name)))
     if authority is not None:
         variables |= authority.trust_variables(variables)
+        if any(server.tls for server in setup.contract.tables.get("postgres", {}).values()):
+            variables["PGSSLROOTCERT"] = str(authority.file)
     if setup.stdio_servers and not setup.program.runtime.has_probe:
         shims = write_shims(setup.stdio_servers, sandbox)
         variables["PATH"] = f"{shims}{os.pathsep}{variables.get('PATH', os.defpath)}"
@@ -75,7 +77,7 @@ def worker_variables(setup: Setup, sandbox: Sandbox, authority: Authority | None
         has_clock=not setup.options.cold,
         entry_packages=[package for program in setup.programs if (package := program.runtime.entry_package)],
         authority=None if authority is None else str(authority.file),
-        hosts=sorted({host for endpoint in setup.endpoints if endpoint.has_tls for host, _ in endpoint.addresses}),
+        hosts=sorted({host for each in setup.endpoints if each.has_tls for host, _ in each.addresses} - {"*"}),
         connect_call=CONNECT_CALL,
         stand_in_ports=[sandbox.port_of(endpoint.name) for endpoint in setup.endpoints if endpoint.variables],
         functions=setup.functions,

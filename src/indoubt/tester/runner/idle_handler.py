@@ -1,9 +1,10 @@
 """What the runner does while nothing happens: jump the clock, end a turn, prove the wait endless, or wait for real."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from indoubt.tester.boundaries.base import Boundary
 from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.net.reactor import Reactor
@@ -43,7 +44,8 @@ class IdleHandler:
         jumps: bool,
         proves: bool,
         held_threads: Collection[int],
-        may_wait_for_lock: Callable[[], bool],
+        boundaries: Sequence[Boundary],
+        least_jump: Callable[[], float],
         dispatch: Callable[[inputs.Input], None],
         on_sleep: Callable[[bool], None],
     ) -> None:
@@ -58,7 +60,7 @@ class IdleHandler:
         self._look_seconds = _FIRST_LOOK_SECONDS
         self._idle_since: tuple[Snapshot, float] | None = None
         self._jumped_at = 0.0
-        self._held_threads, self._may_wait_for_lock = held_threads, may_wait_for_lock
+        self._held_threads, self._boundaries, self._least_jump = held_threads, boundaries, least_jump
         self._turn = 0
         self._wait: _Wait | None = None
 
@@ -100,7 +102,7 @@ class IdleHandler:
             return self._has_lasted(snapshot)
         if self._only_pollers_are_left():
             return True
-        self._clock.advance(due - self._clock.now())
+        self._clock.advance(max(due - self._clock.now(), self._least_jump()))
         self._jumped_at = self._clock.now()
         self._dispatch(inputs.TimePassed())
         self._clock.wake_due()
@@ -115,7 +117,8 @@ class IdleHandler:
         """Whether the current copy is waiting, and the clock may go on before the other has its turn."""
         if not self._is_at_rest():
             return False
-        patience = self._engine.workers.patience(waits_for_lock=self._may_wait_for_lock())
+        waits_for_lock = any(boundary.has_blocked_caller() for boundary in self._boundaries)
+        patience = self._engine.workers.patience(waits_for_lock=waits_for_lock)
         if patience.seconds:
             if self._wait is None or self._wait.steps != patience.steps:
                 self._wait = _Wait(patience.steps, self._clock.now(), time.monotonic())
@@ -135,7 +138,7 @@ class IdleHandler:
 
     def _look_twice[Seen](self, look: Callable[[int, Collection[int]], Seen | None]) -> Seen | None:
         first = look(self._init_pid, self._held_threads)
-        if first is None or self._reactor.poll(0):
+        if first is None or any(boundary.owes_reply() for boundary in self._boundaries) or self._reactor.poll(0):
             return None
         return first if look(self._init_pid, self._held_threads) == first else None
 

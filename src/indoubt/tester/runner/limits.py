@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from indoubt.history.events import AnyEvent, Commit, FaultFired, ModelRequest, Outbound, RunEnd, WorkerStart
+from indoubt.history.events import AnyEvent, Commit, FaultFired, Outbound, RunEnd, WorkerStart, is_request
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.runner.output import MAX_OUTPUT_BYTES
@@ -39,7 +39,7 @@ class Limits:
 
     def find_storm(self, events: Sequence[AnyEvent], has_met_fault: bool) -> RunEnd | None:
         for event in events[self._read_events :]:
-            if isinstance(event, Outbound | ModelRequest):
+            if is_request(event):
                 self._fruitless_calls += 1
                 self._call_times.append(event.time)
             elif isinstance(event, FaultFired | WorkerStart) or self._is_new_commit(event, events):

@@ -6,6 +6,15 @@ from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Schedule
 from indoubt.tester.boundaries.learning import Calibration, Observations
 from indoubt.tester.runner.savepoint import Savepoint
+from indoubt.tester.sandbox.workspace import SavedFile
+
+
+@dataclass(frozen=True)
+class Seed:
+    """What every run starts from, beyond what the database servers hold."""
+
+    world: bytes  # a pickled WorldState
+    files: list[SavedFile]
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Plan:
     finds_concurrency: bool = False
     kills_at_rest: bool = False
     usual_calls: int = 0  # in a clean run
+    is_seeding: bool = False
     stops_idle_server: bool = False  # one that listens, and has no trigger to give it a job
 
 
@@ -38,3 +48,4 @@ class RunOutcome:
     run_id: str
     output: str
     observations: Observations
+    seed: Seed | None = None  # of a run that seeds, if it succeeded

@@ -11,8 +11,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from indoubt.history.events import RunEnd, ToolCall
+from indoubt.history.events import Blocked, RunEnd, ToolCall, Unserved, WorkerExit
 from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, RunContext
+from indoubt.tester.boundaries.data.boundary import DataBoundary
+from indoubt.tester.boundaries.data.servers import Servers
 from indoubt.tester.boundaries.files.boundary import FilesBoundary
 from indoubt.tester.boundaries.learning import Observations
 from indoubt.tester.boundaries.workflow.boundary import WorkflowBoundary
@@ -22,6 +24,7 @@ from indoubt.tester.engine.calls import Call
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.engine.journal import Journal
 from indoubt.tester.engine.workers import RestartRules
+from indoubt.tester.errors import CannotStartError
 from indoubt.tester.faults import CATALOG
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.net.tls import Authority
@@ -33,7 +36,8 @@ from indoubt.tester.runner.launcher import Launcher
 from indoubt.tester.runner.limits import MAX_EVENTS, Limits
 from indoubt.tester.runner.notes import Notes, PreloadTask
 from indoubt.tester.runner.output import ClaimReader
-from indoubt.tester.runner.plan import Plan, RunOutcome
+from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
+from indoubt.tester.runner.queue_worker import QueueWorker
 from indoubt.tester.runner.savepoint import Savepoint
 from indoubt.tester.runner.setup import Setup
 from indoubt.tester.runner.switchboard import Switchboard
@@ -44,6 +48,8 @@ from indoubt.tester.sandbox.idleness import is_asleep
 from indoubt.tester.sandbox.sandbox import Sandbox
 from indoubt.tester.sandbox.supervisor import Trap
 
+MAX_SEEDED_BYTES = 256 * 2**20
+
 _DIAL_SECONDS = 0.003
 _WIND_DOWN_SECONDS = 5.0
 
@@ -53,6 +59,8 @@ class Host(Protocol):
 
     setup: Setup
     authority: Authority | None
+    servers: Servers
+    seed: Seed | None
 
     def add_preload_task(self, task: PreloadTask) -> None: ...
 
@@ -66,7 +74,8 @@ class Runner:
         setup, resume, contract = host.setup, plan.resume, host.setup.contract
         if resume and resume.workdir != sandbox.workspace.workdir:
             resume = None
-        sandbox.workspace.reset(resume.files if resume else None, [*contract.agent.hide, *plan.hidden])
+        seed, hidden = host.seed, [*contract.agent.hide, *plan.hidden]
+        sandbox.workspace.reset(resume.files if resume else None, hidden, seed.files if seed else ())
         self._host, self._setup, self._contract, self._sandbox, self._plan = host, setup, contract, sandbox, plan
         self._run_id = plan.run_id or f"run_{os.urandom(6).hex()}"
         self._clock = RunClock(sandbox.clock_offset, plan.shift_seconds)
@@ -74,7 +83,7 @@ class Runner:
             self._clock.restore(resume.clock)
         self._deadline = resume.deadline if resume else seconds(contract.agent.deadline)
         self._savepoints = [resume] if resume else []
-        self._world: WorldState = pickle.loads(resume.world) if resume else {}
+        self._world: WorldState = pickle.loads(start.world) if (start := resume or seed) else {}
         self._journal = Journal(self._clock.now, resume.events if resume else ())
         self._engine = Engine(
             plan.schedule, self._restart_rules(), self._journal, finds_concurrency=plan.finds_concurrency
@@ -88,6 +97,7 @@ class Runner:
         self._claim_reader = ClaimReader(contract)
         self._limits = Limits(self._clock, has_deadline=self._deadline is not None, usual_calls=plan.usual_calls)
         self._boundaries: list[Boundary] = []
+        self._queue = QueueWorker(contract, self._boundaries, self._clock, self._journal)
         self._workers = WorkerProcesses(
             setup,
             self._engine.workers,
@@ -116,6 +126,7 @@ class Runner:
             self._notes.drain()
             self._guards.drain()
             self._workflow.copy_ledger_tables()
+            seed = self._keep_as_seed() if self._plan.is_seeding else None
             self._observations.concurrent_routes = self._engine.concurrent_routes
             self._observations.has_read_stdin = self._launcher.has_read_stdin()
             if not self._plan.schedule.faults:
@@ -126,7 +137,7 @@ class Runner:
         output = (last.stdout.tail + last.stderr.tail + log).decode(errors="replace")
         cpu_seconds = self._launcher.processes.cpu_seconds
         ended = RunOutcome(
-            self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations
+            self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations, seed
         )
         vars(self).clear()  # its parts all refer back to it, and would keep their payloads until a full collection
         return ended
@@ -166,15 +177,21 @@ class Runner:
             report_unserved=self._report_unserved,
             report_damage=partial(self._dispatch, inputs.StateDamaged()),
             answering_calls=sandbox.answering_calls,
+            clock=self._clock,
+            servers=self._host.servers,
+            rows=lambda: self._data,
+            is_seeding=self._plan.is_seeding,
         )
         for kind, needs in self._setup.needs.items():
-            if needs.endpoints or kind in (WorkflowBoundary, FilesBoundary):
+            if needs.endpoints or needs.is_always_served:
                 boundary = kind(context, self._world.setdefault(kind.TABLE, kind.new_state()))
                 self._boundaries.append(boundary)
                 if isinstance(boundary, WorkflowBoundary):
                     self._workflow = boundary
                 if isinstance(boundary, FilesBoundary):
                     self._files = boundary
+                if isinstance(boundary, DataBoundary):
+                    self._data = boundary
                 for endpoint in needs.endpoints:
                     accept = partial(self._accept, boundary, endpoint.name)
                     self._switchboard.listen(reactor, sandbox.listeners[endpoint.name], accept)
@@ -197,7 +214,8 @@ class Runner:
             jumps=self._plan.jumps and proves,
             proves=proves,
             held_threads=self._files.held_threads,
-            may_wait_for_lock=self._files.may_wait_for_lock,
+            boundaries=self._boundaries,
+            least_jump=self._queue.least_jump,
             dispatch=self._dispatch,
             on_sleep=partial(self._host.note_sleep, sandbox),
         )
@@ -304,17 +322,21 @@ class Runner:
             caller = self._files.arrived.popleft()
             worker = self._workers.behind_thread(caller.trap.pid)
             worker.stdout.drain()
-            self._workflow.copy_ledger()
+            self._read_stores()
             self._switchboard.submit(worker.name, self._files, caller, self._files.open(caller, worker.name))
 
     def _catch_up(self) -> None:
         """What the worker said or saved before a call goes on record before the call does."""
-        self._workflow.copy_ledger()
+        self._read_stores()
         self._workers.current.stdout.drain()
         self._notes.drain()
         self._guards.drain()
         if not self._engine.workers.is_current_killed and (call := self._workflow.find_state_file_write()):
             self._switchboard.submit(self._workers.current.name, self._workflow, None, call)
+
+    def _read_stores(self) -> None:
+        self._workflow.copy_ledger()
+        self._data.read_sqlite_commits(self._files.is_locked)
 
     def _report_unserved(self, actor: str, problem: str) -> None:
         self._dispatch(inputs.CannotServe(actor, problem))
@@ -322,12 +344,14 @@ class Runner:
     def _take_claims(self, worker: str, lines: bytes) -> None:
         if len(self._journal.events) <= MAX_EVENTS:
             for said in self._claim_reader.read(lines):
-                self._workflow.copy_ledger()
+                self._read_stores()
                 self._dispatch(inputs.WorkerSaid(worker, said))
 
     def _start_worker(self, order: commands.StartWorker) -> None:
         if order.backs_off and (self._setup.has_clock or age_files(self._sandbox.workspace)):
             order = replace(order, pause=order.pause + BACKOFF_SECONDS)
+        if order.copy_of is None and self._workers.by_name:
+            order = replace(order, pause=max(order.pause, self._queue.find_redelivery() or 0.0))
         self._clock.advance(order.pause)
         if self._deadline is not None:  # a second copy has a deadline of its own
             self._deadline += order.pause + ((seconds(self._contract.agent.deadline) or 0) if order.copy_of else 0)
@@ -335,6 +359,11 @@ class Runner:
 
     def _has_finished_job(self) -> bool:
         can_skip_time = self._setup.has_clock and self._idle.jumps
+        worker, engine = self._workers.current, self._engine
+        if worker.trigger is None:
+            is_waiting = worker.process.code is None and not (engine.workers.is_current_killed or engine.withheld)
+            can_skip_time = self._observations.has_handshake and self._idle.jumps
+            return is_waiting and not self._plan.is_seeding and self._queue.is_done(can_skip_time=can_skip_time)
         return self._workers.has_finished_job(self._clock, self._journal, can_skip_time=can_skip_time)
 
     def _end_worker(self, worker: WorkerProcess) -> None:
@@ -347,7 +376,7 @@ class Runner:
         if worker.process.code is None and not engine.workers.is_current_killed:  # a server, whose job was over
             if engine.awaits_rest or not self._has_finished_job():  # its background task has gone on
                 return
-            if has_other:
+            if has_other and worker.trigger is not None:
                 self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(True), has_finished_job=True))
                 return
             has_finished_job = True
@@ -369,12 +398,16 @@ class Runner:
         self._catch_up()
         worker.close_output()
         has_finished_job = has_finished_job or self._has_finished_job()
-        self._dispatch(inputs.WorkerEnded(worker.name, worker.describe_exit(has_finished_job), has_finished_job))
+        exit_ = worker.describe_exit(has_finished_job)
+        if worker.trigger is None:
+            exit_ = self._queue.describe_exit(exit_, worker, was_idle=has_finished_job)
+        self._dispatch(inputs.WorkerEnded(worker.name, exit_, has_finished_job))
 
     def _clear_up(self) -> None:
         """No worker is left."""
         if self._has_lost_machine:
             self._files.lose_unsynced()
+            self._data.note_lost_machine()
         self._has_lost_machine = False
         for boundary in self._boundaries:
             boundary.end_worker()
@@ -395,7 +428,7 @@ class Runner:
         return self._clock.wake_due() or was_busy
 
     def _find_reason_to_stop(self, worker: WorkerProcess) -> RunEnd | None:
-        if self._deadline is not None and self._clock.now() > self._deadline + 1e-5:
+        if self._deadline is not None and self._clock.now() > self._deadline + 1e-5 and not self._queue.is_idle:
             return RunEnd("deadline")
         may_be_server = self._plan.stops_idle_server and worker.trigger is None and self._guards.has_seen_listening
         if may_be_server and not self._reactor.poll(0.05) and is_asleep(self._sandbox.init_pid):
@@ -407,16 +440,26 @@ class Runner:
             return RunEnd("limit", problem)
         return self._limits.find_storm(self._journal.events, self._engine.injector.has_fired)
 
+    def _keep_as_seed(self) -> Seed | None:
+        events = self._journal.events
+        has_succeeded = any(isinstance(event, WorkerExit) and event.code == 0 for event in events)
+        if not has_succeeded or any(isinstance(event, Unserved | Blocked) for event in events):
+            return None
+        if (files := self._sandbox.workspace.save_project(MAX_SEEDED_BYTES)) is None:
+            raise CannotStartError(f"its seed made a link, or over {MAX_SEEDED_BYTES // 2**20} MiB of files")
+        return Seed(pickle.dumps({each.TABLE: each.keep_as_seed() for each in self._boundaries}), files)
+
     def _save(self) -> None:
         workers = self._engine.workers.by_name.values()
         if self._engine.has_faults_in_progress() or any(worker.state != "ended" for worker in workers):
             return
         if (files := self._sandbox.workspace.save()) is None:
             return
+        if not all(boundary.prepare_savepoint() for boundary in self._boundaries):
+            return
         calibration, waited = self._plan.calibration, self._clock.skipped
-        state = digest_state(
-            self._contract, calibration, self._world, files, (len(workers), self._engine.workers.step), waited
-        )
+        progress, has_storage = (len(workers), self._engine.workers.step), self._setup.has_storage
+        state = digest_state(self._contract, calibration, self._world, files, progress, waited, has_storage=has_storage)
         events, world = list(self._journal.events), pickle.dumps(self._world)
         workdir = self._sandbox.workspace.workdir
         self._savepoints.append(Savepoint(workdir, events, world, files, self._clock.save(), self._deadline, state))

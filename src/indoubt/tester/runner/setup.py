@@ -55,6 +55,10 @@ class Setup:
         ports = frozenset(urlsplit(url).port or 80 for url in urls)
         return ports.union(*(needs.own_ports for needs in self.needs.values()))
 
+    @cached_property
+    def has_storage(self) -> bool:
+        return any(needs.has_storage for needs in self.needs.values())
+
     @property
     def programs(self) -> list[Program]:
         """The agent's steps, and all that the boundaries start beside it."""

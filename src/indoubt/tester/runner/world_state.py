@@ -20,12 +20,14 @@ def digest_state(
     files: list[SavedFile],
     workers: tuple[int, int],
     waited: float,
+    *,
+    has_storage: bool,
 ) -> str | None:
     """None where the very moment of each event matters. `workers` is their number, and the step that they are at."""
     if contract.agent.deadline or any(effect.settle or effect.key_lifetime for effect in contract.effects.values()):
         return None
     # An agent that has written nothing down cannot tell how long the one before it waited, or quote its replies.
-    can_recall = bool(files or calibration.volatile_fields)
+    can_recall = bool(files or has_storage or calibration.volatile_fields)
     state = (
         workers,
         round(waited) if can_recall else None,

@@ -17,6 +17,10 @@ class UnansweredPort(Struct, frozen=True):
     port: int
 
 
+class AbsentSocket(Struct, frozen=True):
+    path: str
+
+
 class Listening(Struct, frozen=True):
     port: int
 
@@ -51,6 +55,7 @@ class UnreadableProcess(Struct, frozen=True):
 Attempt = (
     BlockedAddress
     | UnansweredPort
+    | AbsentSocket
     | Listening
     | RefusedWrite
     | MovedFolder

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 
 from indoubt.tester.net.dns import AddressBook
 from indoubt.tester.net.endpoints import LOCALHOST, Address
-from indoubt.tester.sandbox.attempts import Attempt, BlockedAddress, Listening, UnansweredPort
+from indoubt.tester.sandbox.attempts import AbsentSocket, Attempt, BlockedAddress, Listening, UnansweredPort
 from indoubt.tester.sandbox.file_guard import FileGuard
 from indoubt.tester.sandbox.idleness import descendants
 from indoubt.tester.sandbox.spec import SandboxSpec
@@ -42,11 +42,13 @@ class NetworkGuard:
         ports: tuple[int, set[int], Mapping[Address, int]],
         helpers: tuple[AddressBook, FileGuard],
         report: Callable[[Attempt], None],
+        socket_files: Mapping[str, str],
     ) -> None:
         """`ports` are the resolver's, all the stand-ins', and the one for each address that a stand-in has."""
         self._spec, self._init_pid, self._report = spec, init_pid, report
         self._resolver_port, self._stand_in_ports, self._redirects = ports
         self._names, self._files = helpers
+        self._socket_files = socket_files  # for each pattern, its stand-in's
         self._name_servers: dict[str, bytes] = {}  # by socket, the one that it takes our resolver for
 
     def decide(self, trap: Trap) -> int:
@@ -135,7 +137,14 @@ class NetworkGuard:
             error = self._files.check(given, self._files.resolve(trap.pid, given, follows=False), "nothing_there")
             return errno.EADDRINUSE if error == errno.EEXIST else error
         path = self._files.resolve(trap.pid, given, follows=True)
-        if path.startswith(f"{self._spec.scratch}/") or path in self._spec.allowed_sockets or not _is_socket(path):
+        if path.startswith(f"{self._spec.scratch}/") or path in self._spec.allowed_sockets:
+            return 0
+        for pattern, stand_in in self._socket_files.items() if trap.name == "connect" else ():
+            if fnmatchcase(given, pattern) or fnmatchcase(path, pattern):
+                _connect_in_its_place(trap, stand_in)
+                return 0
+        if not _is_socket(path):
+            self._report(AbsentSocket(path))
             return 0
         if not _SYSTEM_SOCKETS.fullmatch(path):
             self._report(BlockedAddress(path))
@@ -160,6 +169,17 @@ def sockets_of(root: int) -> set[int]:
                     if found := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(f"/proc/{pid}/fd/{descriptor}")):
                         inodes.add(int(found[1]))
     return inodes
+
+
+def _connect_in_its_place(trap: Trap, path: str) -> None:
+    """Our path may not fit where the caller's is, so the caller gets another socket, which is connected already."""
+    with open(f"/proc/{trap.pid}/fdinfo/{trap.integer(0)}") as described:
+        flags = int(described.read().split()[3], 8)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        connection.setblocking(not flags & os.O_NONBLOCK)
+        trap.give(connection.fileno(), flags & os.O_CLOEXEC, trap.integer(0))
+    trap.result = 0
 
 
 def _socket_of(trap: Trap) -> str:

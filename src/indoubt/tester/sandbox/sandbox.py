@@ -251,7 +251,9 @@ class Sandbox:
         all_ports = self.resolver.getsockname()[1], set(ports.values()), redirects
         files = FileGuard(self.spec, root, self.workspace, report)
         self._owned.callback(files.remove_shared_memory)
-        network = NetworkGuard(self.spec, self.init_pid, all_ports, (self._names, files), report)
+        patterns = sorted((pattern, each.name) for each in self.spec.endpoints for pattern in each.socket_files)
+        sockets = {pattern: str(self.folder / name) for pattern, name in reversed(patterns)}  # a * sorts first
+        network = NetworkGuard(self.spec, self.init_pid, all_ports, (self._names, files), report, sockets)
 
         def decide(trap: Trap) -> int:
             if trap.name in syscalls.NETWORK_CALLS:

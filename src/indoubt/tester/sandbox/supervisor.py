@@ -61,9 +61,9 @@ class Trap:
         finally:
             os.close(memory)
 
-    def give(self, descriptor: int, flags: int) -> int:
+    def give(self, descriptor: int, flags: int, replacing: int | None = None) -> int:
         """Returns the number that it has in the caller."""
-        request = bytearray(struct.pack("Q4I", self.id, 0, descriptor, 0, flags))
+        request = bytearray(struct.pack("Q4I", self.id, replacing is not None, descriptor, replacing or 0, flags))
         return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request))
 
 

@@ -90,6 +90,7 @@ _MISSING = {
     "removexattrat": (466, 466),
     "file_setattr": (469, 469),
 }
+_SOCKET = {"socket": (41, 198)}
 _SECCOMP = {"seccomp": (317, 277)}
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -101,6 +102,7 @@ _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0
 _ALLOW, _TRAP, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _OTHER_CONVENTION = 0x40000000
+_SOCKET_FILES = 1  # AF_UNIX
 _LOCK_COMMANDS = (6, 7, 37, 38)  # F_SETLK and F_SETLKW, and the same for an open file description
 
 _Step = tuple[int, int, int, int]  # the operation, how many steps to skip if true and if false, and the operand
@@ -131,15 +133,7 @@ CONNECT_CALL = _numbers(_ADDRESSING).get("connect")
 
 
 def build_filter(*, traps_reads: bool) -> bytes:
-    assert _MACHINE is not None
-    steps: list[_Step] = [
-        (_LOAD, 0, 0, _ARCHITECTURE_AT),
-        (_IF_EQUAL, 1, 0, _MACHINE.architecture),
-        (_RETURN, 0, 0, _NO_SUCH_CALL),
-        (_LOAD, 0, 0, _NUMBER_AT),
-        (_IF_AT_LEAST, 0, 1, _OTHER_CONVENTION),
-        (_RETURN, 0, 0, _NO_SUCH_CALL),
-    ]
+    steps = _load_number()
     steps += [
         (_IF_EQUAL, 0, 4, _numbers(_ADDRESSING)["connect"]),
         (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * 2 + 4),
@@ -159,7 +153,37 @@ def build_filter(*, traps_reads: bool) -> bytes:
     for numbers, action in ((always, _TRAP), (_numbers(_MISSING), _NO_SUCH_CALL)):
         for number in numbers.values():
             steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, action)]
-    steps.append((_RETURN, 0, 0, _ALLOW))
+    return _pack([*steps, (_RETURN, 0, 0, _ALLOW)])
+
+
+def build_offline_filter() -> bytes:
+    """For a server that only takes connections, at a socket file. Nobody has to answer its calls."""
+    steps = _load_number()
+    for number in (_numbers(_ADDRESSING)["connect"], *_numbers(_MISSING).values()):
+        steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _NO_SUCH_CALL)]
+    steps += [
+        (_IF_EQUAL, 0, 3, _numbers(_SOCKET)["socket"]),
+        (_LOAD, 0, 0, _ARGUMENTS_AT),
+        (_IF_EQUAL, 1, 0, _SOCKET_FILES),
+        (_RETURN, 0, 0, _NO_SUCH_CALL),
+    ]
+    return _pack([*steps, (_RETURN, 0, 0, _ALLOW)])
+
+
+def _load_number() -> list[_Step]:
+    if _MACHINE is None:
+        raise OSError(errno.ENOSYS, "this machine's system calls are not known")
+    return [
+        (_LOAD, 0, 0, _ARCHITECTURE_AT),
+        (_IF_EQUAL, 1, 0, _MACHINE.architecture),
+        (_RETURN, 0, 0, _NO_SUCH_CALL),
+        (_LOAD, 0, 0, _NUMBER_AT),
+        (_IF_AT_LEAST, 0, 1, _OTHER_CONVENTION),
+        (_RETURN, 0, 0, _NO_SUCH_CALL),
+    ]
+
+
+def _pack(steps: list[_Step]) -> bytes:
     return b"".join(struct.pack("HBBI", *step) for step in steps)
 
 

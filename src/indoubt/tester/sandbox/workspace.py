@@ -31,6 +31,7 @@ class Workspace:
 
     def __init__(self, spec: SandboxSpec, folder: Path) -> None:
         self._spec, self._folder = spec, str(folder)
+        self.own_folder = folder
         # With namespaces all sandboxes look alike, so a fork server and a savepoint serve in any.
         self.seen_folder = str(spec.scratch / "run") if spec.has_namespaces else str(folder)
         self.bytecode_folder = str(spec.scratch / "bytecode")
@@ -107,8 +108,10 @@ class Workspace:
             return sorted(self.describe(path) for path in own if os.path.isfile(path) and os.path.getsize(path))
         return []
 
-    def reset(self, saved: list[SavedFile] | None = None, hidden: Iterable[str] = ()) -> None:
-        """Raises CannotResetError, but never the first time."""
+    def reset(
+        self, saved: list[SavedFile] | None = None, hidden: Iterable[str] = (), seeded: Iterable[SavedFile] = ()
+    ) -> None:
+        """Raises CannotResetError, but never the first time. The seeded files' paths are relative to the project."""
         try:
             for layer in self._layers if self._has_been_used else ():
                 layer.reset()
@@ -119,6 +122,7 @@ class Workspace:
             self._apply(self.initial if saved is None else saved)
             for path in self.find(hidden if saved is None else ()):
                 remove(str(path))
+            self._apply([file._replace(path=self.workdir + file.path) for file in seeded if saved is None])
         except OSError as error:
             name = self.describe(str(error.filename).removeprefix(self._sandbox_root))
             raise CannotStartError(f"its files could not be set up: {name}: {error.strerror}") from None
@@ -142,6 +146,13 @@ class Workspace:
         except OSError, CannotResetError:
             return None
         return saved
+
+    def save_project(self, room_bytes: int) -> list[SavedFile] | None:
+        """As `reset` takes seeded files."""
+        if (saved := self.save(room_bytes)) is None:
+            return None
+        own = (file for file in saved if file.path.startswith(self.workdir + os.sep))
+        return [file._replace(path=file.path.removeprefix(self.workdir)) for file in own]
 
     def _apply(self, saved: list[SavedFile]) -> None:
         for file in saved:

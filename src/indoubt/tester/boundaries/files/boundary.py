@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-from indoubt.history.events import FileChange, FileLock, FileWrite, ModelRequest, Outbound
+from indoubt.history.events import DatabaseCommit, FileChange, FileLock, FileWrite, is_request
 from indoubt.history.schedule import Fault
 from indoubt.tester.boundaries.base import Boundary, Done, Needs, RunContext
 from indoubt.tester.boundaries.files.operations import Operation, Operations
@@ -65,7 +65,7 @@ class FilesBoundary(Boundary):
 
     @classmethod
     def needs(cls, contract: Contract, struck_events: frozenset[str]) -> Needs:
-        return Needs()
+        return Needs(is_always_served=True)
 
     def __init__(self, context: RunContext, state: object) -> None:
         super().__init__(context, state)
@@ -79,8 +79,10 @@ class FilesBoundary(Boundary):
         self._operations = Operations(context.workspace, [*context.contract.agent.ignore_writes, *own])
         self.end_worker()
 
-    def may_wait_for_lock(self) -> bool:
-        """Whether that is the likely reason for a worker to be asleep."""
+    def is_locked(self, database: str) -> bool:
+        return self._databases.is_taken(database)
+
+    def has_blocked_caller(self) -> bool:
         events = len(self.context.journal.events)
         return self._databases.is_any_locked() or (
             self._lock_asked_at is not None and events <= self._lock_asked_at + 1
@@ -172,6 +174,8 @@ class FilesBoundary(Boundary):
         if operation.kind == "lock":
             self._databases.note_lock(operation, trap.pid)
             return
+        if operation.kind == "commit":
+            self.context.rows().note_sqlite_commit(operation.path)
         self._states.note_change(operation)
         if self.can_lose_machine and operation.kind != "commit":
             self._unsynced.note(operation)
@@ -197,7 +201,8 @@ class FilesBoundary(Boundary):
     def _is_same_state(self, trap: Trap) -> bool:
         events = self.context.journal.events
         is_first = self._looked_at is None
-        has_called = any(isinstance(event, Outbound | ModelRequest) for event in events[self._looked_at or 0 :])
+        since = events[self._looked_at or 0 :]
+        has_called = any(is_request(event) or isinstance(event, DatabaseCommit) for event in since)
         self._looked_at = len(events)
         # Whether another thread's write comes before a call or after it is a matter of timing.
         if not is_first and not trap.is_main_thread:

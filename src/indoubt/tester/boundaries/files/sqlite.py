@@ -31,7 +31,7 @@ class Databases:
         self._writers: dict[str, tuple[int, int]] = {}  # the thread that holds each write lock, and its process group
 
     def is_any_locked(self) -> bool:
-        return any(map(self._is_taken, self._writers))
+        return any(map(self.is_taken, self._writers))
 
     def find(self, operation: Operation) -> tuple[str, str] | None:
         """The database that the operation is on, and which of its companions, if one."""
@@ -64,7 +64,7 @@ class Databases:
 
     def note_lock(self, operation: Operation, thread: int) -> None:
         """Call when a request for a lock goes on."""
-        if operation.lock_bytes == _LOCK_BYTES and not self._is_taken(operation.path):
+        if operation.lock_bytes == _LOCK_BYTES and not self.is_taken(operation.path):
             self._writers[operation.path] = thread, os.getpgid(thread)
 
     def _lock(self, operation: Operation, trap: Trap, database: str, write_byte: int) -> Operation | None:
@@ -77,7 +77,7 @@ class Databases:
         if operation.lock_type != fcntl.F_WRLCK:
             return None
         # SQLite tries again and again, and how often is a matter of timing.
-        if self._is_taken(database):
+        if self.is_taken(database):
             return None
         if write_byte == _RESERVED_BYTE:
             self._in_transaction.add(database)
@@ -88,7 +88,7 @@ class Databases:
         self._just_locked.add(database)
         return None
 
-    def _is_taken(self, database: str) -> bool:
+    def is_taken(self, database: str) -> bool:
         return database in self._writers and os.path.exists(f"/proc/{self._writers[database][0]}")
 
 

@@ -19,13 +19,15 @@ from indoubt.tester.boundaries.http.keys import declared_place
 from indoubt.tester.boundaries.http.profile import Profile
 from indoubt.tester.boundaries.http.profile_choice import possible_profiles, profile_for_request
 from indoubt.tester.boundaries.http.profile_stand_in import ProfileStandIn
+from indoubt.tester.boundaries.http.sqs import SqsStandIn
 from indoubt.tester.boundaries.http.stand_in import HTTP_REQUEST, ServiceStandIn
-from indoubt.tester.boundaries.http.state import ServiceState
+from indoubt.tester.boundaries.http.state import Queue, ServiceState
 from indoubt.tester.boundaries.http.table import Service, normalise_service
 from indoubt.tester.boundaries.http.tokens import Tokens
 from indoubt.tester.boundaries.http.upstream import UpstreamStandIn
 from indoubt.tester.boundaries.http.upstream_server import fresh_upstream
 from indoubt.tester.boundaries.outside_commands import run_command
+from indoubt.tester.boundaries.repeats import Repeats
 from indoubt.tester.contract.model import Contract, Effect
 from indoubt.tester.contract.routes import normalise_route
 from indoubt.tester.contract.values import name_for_host, read_named
@@ -34,6 +36,8 @@ from indoubt.tester.net.endpoints import Endpoint, web_addresses
 from indoubt.tester.net.http_server import Connection, Request
 from indoubt.tester.net.pipes import Pipe
 
+_ENGINES = {None: ProfileStandIn, "dynamodb": DynamoStandIn, "sqs": SqsStandIn}
+_QUICKEST_POLL_SECONDS = 0.02  # a round trip, so that a loop with no pause does not spin
 _WEB_PORTS = (80, 443, 3000, 8000, 8080, 8443)
 _URL_VARIABLE = re.compile(r".+_(URL|URI|ENDPOINT|BASE)")
 
@@ -124,6 +128,7 @@ class HttpBoundary(Boundary):
         self._with_profiles: dict[tuple[str, str], ServiceStandIn] = {}
         self._serving: WeakKeyDictionary[Call, tuple[ServiceStandIn, Request]] = WeakKeyDictionary()
         self._tokens = Tokens()
+        self._repeats, self._is_polled = Repeats(context), False
 
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
         name = endpoint.removeprefix("services.")
@@ -145,7 +150,22 @@ class HttpBoundary(Boundary):
                     call.event.could_meet.append("token_expiry")
                 return call
 
-            self.submit(name, caller, open_call)
+            def answer_poll() -> None:
+                """An empty one is a point for a fault only the first few times."""
+                self.context.reactor.owner = owner
+                if connection.pipe.is_closed:
+                    return
+                if stand_in.find_wait(request) is None or self._repeats.is_point("POST /ReceiveMessage"):
+                    self.submit(name, caller, open_call)
+                else:
+                    caller.deliver(stand_in.answer(open_call()).response)
+
+            owner, wait = self.context.reactor.owner, stand_in.find_wait(request)
+            self._is_polled = wait is not None
+            if wait is None:
+                self.submit(name, caller, open_call)
+            else:
+                self.context.clock.set_timer(f"poll {id(connection)}", max(wait, _QUICKEST_POLL_SECONDS), answer_poll)
 
         return serve_http(self.context, name, accepted, on_request)
 
@@ -162,7 +182,24 @@ class HttpBoundary(Boundary):
         self._tokens.hand_out(request, answer.response)
         done(answer)
 
+    def is_polled_for_work(self) -> bool:
+        return self._is_polled
+
+    def find_redelivery(self) -> float | None:
+        taken = [message for queue in self._queues() for message in queue.messages if message.receives]
+        return max((max(0.0, message.visible_at - self.context.clock.now()) for message in taken), default=None)
+
+    def has_failed_job(self) -> bool:
+        return any(queue.dead_letters for queue in self._queues())
+
+    def keep_as_seed(self) -> dict[str, ServiceState]:
+        return {name: ServiceState(queues=state.queues) for name, state in self._state.items()}
+
+    def _queues(self) -> list[Queue]:
+        return [queue for state in self._state.values() for queue in state.queues.values()]
+
     def end_worker(self) -> None:
+        self._is_polled = False
         self._tokens = Tokens()  # a restart comes later, and may rightly trust the lifetime of a token that it stored
         for name, service in services_of(self.context.contract).items():
             for profile in possible_profiles(service) if self._state[name].saved else ():
@@ -170,7 +207,7 @@ class HttpBoundary(Boundary):
 
     def _with_profile(self, name: str, profile: Profile) -> ServiceStandIn:
         if (name, profile.name) not in self._with_profiles:
-            kind = DynamoStandIn if profile.engine == "dynamodb" else ProfileStandIn
+            kind = _ENGINES[profile.engine]
             service, store = services_of(self.context.contract)[name], self._stand_ins[name].store
             self._with_profiles[name, profile.name] = kind(service, store, self._state[name], profile)
         return self._with_profiles[name, profile.name]

@@ -94,7 +94,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     method: str | None = None
     format: Literal["json", "xml"] = "json"
     headers: dict[str, str] = {}
-    engine: Literal["dynamodb"] | None = None
+    engine: Literal["dynamodb", "sqs"] | None = None
     unsupported: list[str] = []
     keys: Keys
     paging: Paging = Paging()

@@ -57,6 +57,10 @@ class ServiceStandIn:
     def end_worker(self) -> None:
         pass
 
+    def find_wait(self, request: Request) -> float | None:
+        """For a poll of a queue that has nothing to give, the seconds until it is answered."""
+        return None
+
     def open(self, request: Request, site: str | None) -> Call:
         store, graphql = self.store, read_operation(request)
         route, parts = self._find_route(request, graphql)

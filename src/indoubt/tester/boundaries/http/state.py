@@ -39,6 +39,25 @@ class SavedReply:
 
 
 @dataclass
+class QueuedMessage:
+    id: str
+    fields: Payload  # as it was sent
+    receives: int = 0
+    visible_at: float = field(compare=False, default=0.0)  # a restart waits for it
+
+
+@dataclass
+class Queue:
+    name: str
+    messages: list[QueuedMessage] = field(default_factory=list)
+    visibility_seconds: float = 30.0
+    wait_seconds: float = 0.0
+    most_receives: int | None = None
+    dead_letters: int = 0
+    was_read: bool = False
+
+
+@dataclass
 class ServiceState:
     records: Records = field(default_factory=Records)
     last_sent: dict[str, tuple[str | None, int]] = field(default_factory=dict)  # each path's last PUT or DELETE
@@ -49,4 +68,5 @@ class ServiceState:
     unfinished: dict[str, UnfinishedBatch] = field(default_factory=dict)  # by route
     long_lists: set[str] = field(default_factory=set)  # the paths whose lists begin with a page of older entries
     table_keys: dict[str, tuple[dict[str, str], bool]] = field(default_factory=dict)  # and whether each is a guess
+    queues: dict[str, Queue] = field(default_factory=dict)
     item_writes: list[tuple[str, Payload]] = field(default_factory=list)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from indoubt.history.events import AnyEvent, FaultFired, ModelReply, Outbound, Reply
+from indoubt.history.events import AnyEvent, DatabaseCall, FaultFired, ModelReply, Outbound, Reply
 
 _NEGATIONS = ("0", "no", "not", "without")
 
@@ -37,6 +37,10 @@ def failed_statuses(events: Sequence[AnyEvent]) -> set[int]:
     for event in events[start:]:
         if isinstance(event, FaultFired) and isinstance(request := events[event.target - 1], Outbound):
             failed[request.route] = 0
+        elif isinstance(event, FaultFired) and isinstance(events[event.target - 1], DatabaseCall):
+            failed[""] = 0
+        elif isinstance(event, DatabaseCall):
+            failed.pop("", None)
         elif isinstance(event, Reply) and isinstance(request := events[event.request - 1], Outbound):
             if event.shows:
                 failed.clear()

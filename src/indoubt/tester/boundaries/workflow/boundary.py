@@ -43,6 +43,7 @@ class WorkflowBoundary(Boundary):
         files = [workflow.ledger] if workflow.ledger and "://" not in workflow.ledger else []
         return Needs(
             endpoints=[Endpoint(cls.TABLE, is_for_probe=True)] if hooks else [],
+            is_always_served=True,
             framework_hooks=hooks,
             required_hooks={name: problem for name, problem in _NEVER_ATTACHED.items() if declared[name]},
             is_self_contained=contract.workflow is None,

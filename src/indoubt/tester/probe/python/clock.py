@@ -25,7 +25,7 @@ from .link import Link, inode_of
 # Most replies arrive within this, and then the tester need not hear of the wait.
 _GRACE_SECONDS = 0.002
 
-_real_time, _real_monotonic = time.time, time.monotonic
+_real_time, _real_monotonic, _real_poll = time.time, time.monotonic, select.poll
 
 
 class Bell:
@@ -60,7 +60,7 @@ class Clock:
 
     def wait_for_descriptors(self, seconds: float, descriptors: Iterable[tuple[int, int]]) -> bool:
         deadline = self.monotonic() + seconds
-        poller = select.poll()
+        poller = _real_poll()
         for descriptor, events in descriptors:
             poller.register(descriptor, events)
         if poller.poll(min(seconds, _GRACE_SECONDS) * 1000):
@@ -69,7 +69,7 @@ class Clock:
 
     def wait_until(self, seconds: float, is_done: Callable[[], bool], bells: set[Bell]) -> bool:
         """Whoever may make `is_done` true must then ring `bells`."""
-        return is_done() or self._wait(self.monotonic() + seconds, select.poll(), is_done, bells)
+        return is_done() or self._wait(self.monotonic() + seconds, _real_poll(), is_done, bells)
 
     def _wait(self, deadline: float, poller: select.poll, is_done: Callable[[], bool], bells: set[Bell]) -> bool:
         if self.monotonic() >= deadline:

@@ -12,6 +12,8 @@ from typing import Any
 from ..libc import call
 from ..protocol import CHECKED_MARK
 
+_real_poll = select.poll  # a connection to a stand-in is never waited for on the virtual clock
+
 
 def connect_directly(connect_call: int, ports: list[int]) -> None:
     kind: Any = socket.socket
@@ -35,7 +37,7 @@ def connect_directly(connect_call: int, ports: list[int]) -> None:
 
 
 def _finish_connecting(connection: socket.socket) -> None:
-    poller, seconds = select.poll(), connection.gettimeout()
+    poller, seconds = _real_poll(), connection.gettimeout()
     poller.register(connection, select.POLLOUT)
     if not poller.poll(None if seconds is None else min(seconds, 86_400) * 1000):
         raise socket.timeout("timed out")

@@ -22,6 +22,7 @@ def virtualise_waits(clock: Clock) -> None:
     _sockets(clock)
     _tls(clock)
     _selectors(clock)
+    _pollers(clock)
     _conditions(clock)
     _joins(clock)
     _simple_queues(clock)
@@ -110,12 +111,66 @@ def _selectors(clock: Clock) -> None:
         masks: dict[int, int] = {}
         for mask, group in groups.items():
             for member in group:
-                descriptor = member if isinstance(member, int) else member.fileno()
-                masks[descriptor] = masks.get(descriptor, 0) | mask
+                masks[_number_of(member)] = masks.get(_number_of(member), 0) | mask
         clock.wait_for_descriptors(timeout, masks.items())
         return real_select(groups[select.POLLIN], groups[select.POLLOUT], groups[select.POLLPRI], 0)
 
     replace_functions(select, {"select": select_function})
+
+
+def _pollers(clock: Clock) -> None:
+    """Celery's loop uses these directly. Their types can be neither changed nor derived from."""
+    real_epoll, real_poll = select.epoll, select.poll
+
+    class Epoll:
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self._real = real_epoll(*args, **options)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._real, name)
+
+        def __enter__(self) -> Epoll:
+            return self
+
+        def __exit__(self, *_: object) -> None:
+            self._real.close()
+
+        fromfd = real_epoll.fromfd
+
+        def poll(self, timeout: float | None = None, maxevents: int = -1) -> Any:
+            if timeout is None or timeout <= 0:
+                return self._real.poll(timeout, maxevents)
+            clock.wait_for_descriptors(timeout, [(self._real.fileno(), select.POLLIN)])
+            return self._real.poll(0, maxevents)
+
+    class Poll:
+        def __init__(self) -> None:
+            self._real = real_poll()
+            self._masks: dict[Any, int] = {}
+
+        def register(self, descriptor: Any, mask: int = select.POLLIN | select.POLLPRI | select.POLLOUT) -> None:
+            self._real.register(descriptor, mask)
+            self._masks[_number_of(descriptor)] = mask
+
+        def modify(self, descriptor: Any, mask: int) -> None:
+            self._real.modify(descriptor, mask)
+            self._masks[_number_of(descriptor)] = mask
+
+        def unregister(self, descriptor: Any) -> None:
+            self._real.unregister(descriptor)
+            del self._masks[_number_of(descriptor)]
+
+        def poll(self, timeout: float | None = None) -> Any:
+            if timeout is None or timeout <= 0:
+                return self._real.poll(timeout)
+            clock.wait_for_descriptors(timeout / 1000, list(self._masks.items()))
+            return self._real.poll(0)
+
+    vars(select).update(epoll=Epoll, poll=Poll)
+
+
+def _number_of(descriptor: Any) -> int:
+    return descriptor if isinstance(descriptor, int) else int(descriptor.fileno())
 
 
 def _conditions(clock: Clock) -> None:

@@ -1,0 +1,93 @@
+"""What the names of tables, keys and columns say about them."""
+
+import functools
+import re
+from fnmatch import fnmatchcase
+
+# Libraries keep their own progress in these, and write it again as often as they like.
+_FRAMEWORKS_TABLES = (
+    *("checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations", "writes"),  # LangGraph
+    *("store", "store_vectors", "store_migrations", "vector_migrations", "message_store"),
+    *("dbos.*", "dbos_*", "workflow_status", "workflow_events*", "workflow_queue", "workflow_inputs"),  # DBOS
+    *("operation_outputs", "transaction_outputs", "application_versions", "event_dispatch_kv"),
+    *("app_states", "user_states", "adk_*", "agno_*", "ai.agno_*", "mastra_*"),
+    *("sessions", "agent_sessions", "agent_messages", "message_structure", "turn_usage", "django_session"),
+    *("latest_kickoff_task_outputs", "long_term_memories", "flow_states"),  # CrewAI
+    *("celery_*", "kombu_*", "procrastinate_*", "pgboss.*", "graphile_worker.*", "apscheduler_jobs"),
+    *("alembic_version", "*migrations", "knex_migrations_lock", "flyway_schema_history", "sequelizemeta"),
+    "indoubt_*",
+    "*.indoubt_*",
+)
+# These have everyday names, so they are a framework's only beside a table that has not.
+_ONLY_BESIDE = {
+    "events": "app_states",
+    "notifications": "operation_outputs",
+    "streams": "operation_outputs",
+    "queues": "operation_outputs",
+    "workflow_schedules": "operation_outputs",
+    "task": "taskdata",
+    "schedule": "taskdata",
+}
+_FRAMEWORKS_KEYS = (
+    *("rq:*", "celery*", "_kombu.*", "unacked*", "*.pidbox*", "bull:*", "arq:*", "dramatiq:*", "huey.*", "saq:*"),
+    *("checkpoint:*", "checkpoint_*", "write_keys_zset:*", "agents:session:*", "message_store:*"),
+)
+_ID_IN_KEY = re.compile(r"[^:/]*\d[^:/]*|[^:/]*@[^:/]*")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+_STATE_WORDS = re.compile(
+    r"(lock|lease|mutex|cursor|offset|checkpoint|progress|state|cache|session|heartbeat|attempt|token|dedupe?|marker"
+    r"|watermark|limit|ratelimit|metric|stat)s?|idempotency|idem|retry|retries|seen"
+)
+_RECORD_KEEPING_WORDS = re.compile(
+    r"(log|intent|claim|job|task|queue|run|step|trace|conversation|chat|message|outbox|inbox|event|journal|key)s?"
+    r"|sent|processed|handled|done|notified|delivered|pending|processing|history|memory|memories|audit|status"
+)
+_NOISE_WORDS = re.compile(
+    r"(attempt|failure|error|version|revision|epoch|lease|heartbeat|worker|pid|nonce|duration|elapsed|latency|time"
+    r"|timestamp)s?|at|ts|until|expires|expiry|deadline|retry|retries|tries|deliveries|locked|claimed|fence|fencing"
+)
+_LABEL_WORDS = re.compile(r"id|is|has|status|state|stage|step|phase|kind|type|priority|level|flag|code|cursor|offset")
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
+
+
+def is_frameworks_table(table: str, others: frozenset[str]) -> bool:
+    """`others` are the tables of the same database."""
+    return matches_any(table, _FRAMEWORKS_TABLES) or _ONLY_BESIDE.get(table.lower()) in others
+
+
+def is_frameworks_key(key: str) -> bool:
+    return matches_any(key, _FRAMEWORKS_KEYS)
+
+
+@functools.lru_cache(maxsize=4096)
+def matches_any(table: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(table.lower(), pattern.lower()) for pattern in patterns)
+
+
+def key_pattern(key: str) -> str:
+    """`notice:*` for notice:4.12.0. What follows the first id may be anything, and may be a secret."""
+    found = _ID_IN_KEY.search(key)
+    stem = key if found is None else key[: found.start()]
+    if found is not None and not stem:
+        stem = re.split(r"[\d@]", key)[0]
+    return re.sub(r"[*?\[]", "?", stem) + ("" if found is None else "*")
+
+
+def sounds_like_state(table: str, *, has_other_effects: bool) -> bool:
+    """A table of jobs or of messages may be the whole job, but beside another effect it most likely tracks that."""
+    return _has_word(table, _STATE_WORDS) or (has_other_effects and _has_word(table, _RECORD_KEEPING_WORDS))
+
+
+def is_noise(column: str, value: object) -> bool:
+    return _has_word(column, _NOISE_WORDS) or (isinstance(value, str) and _MOMENT.match(value) is not None)
+
+
+def is_label(column: str) -> bool:
+    """Whether a number there names something, rather than counts it."""
+    return _has_word(column, _LABEL_WORDS)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_word(name: str, words: re.Pattern[str]) -> bool:
+    return any(words.fullmatch(word.lower()) for word in _WORD.findall(name))
