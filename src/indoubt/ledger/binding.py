@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -50,6 +51,13 @@ class Binding:
         module = getattr(self._method, "__module__", None) or ""
         name = getattr(self._method, "__qualname__", self.name).rpartition("<locals>.")[2]
         return f"{'' if module in ('__main__', '__mp_main__') else module}:{name}"
+
+    def finder(self, what: str, where: str | Callable[..., Any]) -> Callable[[Arguments], Any]:
+        """For an argument's name, or a helper."""
+        if callable(where):
+            return self.adapt(where)
+        self._known(what, where)
+        return operator.itemgetter(where)
 
     def bind(self, args: tuple[Any, ...], options: Arguments) -> Arguments:
         """Every argument by name, defaults too, so that how it was passed makes no difference."""
@@ -145,6 +153,13 @@ class Binding:
             if name not in self._names and not is_receivers and not (self._keywords and name.isidentifier()):
                 raise ValueError(f"{what}: {self.name} has no argument {name!r}; {suggest(name, self._names)}")
         return frozenset(names)
+
+
+def first_parameter(function: Callable[..., Any]) -> str:
+    names = [name for name in inspect.signature(function).parameters if name not in _RECEIVERS]
+    if not names:
+        raise TypeError("a transactional function needs its connection as an argument, or from connection=")
+    return names[0]
 
 
 def _unbind(function: Any) -> tuple[Callable[..., Any], Any]:

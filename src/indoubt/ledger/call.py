@@ -108,6 +108,14 @@ class Call(Struct):
             vars(error).setdefault(_RAISED_BY, (start.caller.job, start.key))
             raise
 
+    def conclude(self, ruling: Ruling) -> Any:
+        """The result or the error for a ruling that is final: one that is no start, for a call that cannot wait."""
+        if ruling.record is None or ruling.status in ("CONFLICT", "EXHAUSTED", "NOT_APPLIED"):
+            raise self._refusal(ruling)
+        if ruling.status != "REPLAY":
+            raise self._doubt(ruling, "")
+        return self._stored_result(ruling.record)
+
     def _give_up_starting(self, error: BaseException) -> None:
         start = self.start
         self.heartbeat.record_later(Withdraw(start.caller.job, start.key, start.token))
@@ -120,10 +128,8 @@ class Call(Struct):
         if record is not None and ruling.status == "CONFLICT" and self._recognises(record):
             self.start.same_as = record.digest
             return False, None
-        if record is None or ruling.status in ("CONFLICT", "EXHAUSTED", "NOT_APPLIED"):
-            raise self._refusal(ruling)
-        if ruling.status == "REPLAY":
-            return True, self._stored_result(record)
+        if record is None or ruling.status not in ("WAIT", "IN_DOUBT"):
+            return True, self.conclude(ruling)
         if ruling.status == "WAIT":
             yield self._pause_for(record)
             return False, None

@@ -109,7 +109,7 @@ class HttpWriter:
         stored_ignored = values.encode(ignored) if ignored else None
         place = {"host": target.url.netloc.decode(), "url": hidden(target.url.raw_path.partition(b"?")[0])}
         query = sorted(target.url.params.multi_items(), key=lambda pair: pair[0])
-        steps: Steps = self._ledger.call_steps(
+        steps: Steps = self._ledger.new_call(
             self._policy,
             send,
             None if reconcile is None else lambda _: reconcile(),
@@ -121,7 +121,7 @@ class HttpWriter:
             payload=encode_payload({"method": target.method, **place, "params": hidden(query), "body": compared}),
             ignored=stored_ignored,
             is_same_as=is_same_as,
-        )
+        ).steps()
         return (drive_async if self._is_async else drive)(self._ledger.backend, steps)
 
     def _check_sendable(self, request: Any) -> None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from datetime import datetime
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from indoubt.common.durations import Duration
 from indoubt.history.ledger import Effect, Entry, Grant, Request, State
@@ -15,8 +15,8 @@ from indoubt.ledger import values, version1
 from indoubt.ledger.annotations import Declared
 from indoubt.ledger.attempts import ANY_FUNCTION, Resolve, Start, is_another_function
 from indoubt.ledger.authority import MAX_DELEGATIONS, FindGrant, Issue, RevokeGrant, RevokeJob, denied
-from indoubt.ledger.backend import open_backend, open_local
-from indoubt.ledger.binding import Binding, Template
+from indoubt.ledger.backend import LocalBackend, open_backend, open_local
+from indoubt.ledger.binding import Binding, Template, first_parameter
 from indoubt.ledger.call import Call, Steps, Work
 from indoubt.ledger.leases import Heartbeat
 from indoubt.ledger.operation import DEFAULT_JOB, Caller
@@ -38,9 +38,19 @@ from indoubt.ledger.shells import drive, drive_async
 from indoubt.ledger.tables import DEFAULT_QUEUE, check_name, check_write_action
 from indoubt.store.backup import copy_store
 from indoubt.store.base import StoreError
+lazy from indoubt.ledger import transactional as sharing
+lazy from indoubt.ledger.connections import Connection, adapt
 
 _LONGEST_GRANT_SECONDS = 1e9  # more than this is surely a Unix time
 _UNDECLARED = Declared()
+
+
+class RequestOptions(TypedDict, total=False):
+    queue: str
+    action: str
+    job: str | None
+    subject: str | None
+    grant: Grant | str | None
 
 
 class Ledger:
@@ -142,7 +152,7 @@ class Ledger:
                     return version1.has_payload(record, binding.compared(arguments), has_sets='"$set"' in payload)
 
                 key, old_key = key_of.both_forms(arguments)
-                return self.call_steps(
+                return self.new_call(
                     policy,
                     work,
                     None if look_up is None else lambda first: look_up(binding.with_first(arguments, first)),
@@ -157,7 +167,7 @@ class Ledger:
                     old_key=old_key,
                     result_type=binding.result,
                     not_applied=certain,
-                )
+                ).steps()
 
             def run(*args: Any, **keywords: Any) -> Any:
                 return drive(self.backend, steps(args, keywords))
@@ -170,7 +180,79 @@ class Ledger:
 
         return decorate
 
-    def call_steps(
+    def transactional[**Parameters, Result](
+        self,
+        key: Template,
+        *,
+        connection: str | Callable[..., Any] | None = None,
+        ignore: Iterable[str] = (),
+        exclude: Iterable[str] = (),
+        job: Template | None = None,
+        action: str | None = None,
+        resource: Template | None = None,
+    ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+        """Make a function that writes to the ledger's own database run exactly once for each key.
+
+        Its first argument is the connection, unless `connection` names another, or is a function that returns it.
+        """
+        policy, excluded = Policy(), [exclude] if isinstance(exclude, str) else list(exclude)
+
+        def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+            where = connection or first_parameter(function)
+            binding = Binding(function, ignore, excluded if callable(where) else [*excluded, where])
+            connection_of, key_of = binding.finder("connection", where), binding.namer("key", key)
+            job_of = None if job is None else binding.namer("job", job)
+            resource_of = None if resource is None else binding.namer("resource", resource)
+            name = check_write_action(action or binding.name)
+            origin = binding.origin if action is None else ANY_FUNCTION
+
+            def steps(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Connection, Any]:
+                arguments = binding.bind(args, keywords)
+                own = adapt(connection_of(arguments))
+                call = self.new_call(
+                    policy,
+                    lambda _: function(*args, **keywords),
+                    None,
+                    key=key_of(arguments),
+                    job=None if job_of is None else job_of(arguments),
+                    action=name,
+                    origin=origin,
+                    resource=None if resource_of is None else resource_of(arguments),
+                    payload=binding.encode_payload(arguments),
+                    ignored=None,
+                    result_type=binding.result,
+                )
+                return own, self._shared.run(own, call)
+
+            def run(*args: Any, **keywords: Any) -> Any:
+                return sharing.drive(*steps(args, keywords))
+
+            async def run_async(*args: Any, **keywords: Any) -> Any:
+                return await sharing.drive_async(steps(args, keywords)[1])
+
+            wrapper: Any = functools.wraps(function)(run_async if inspect.iscoroutinefunction(function) else run)
+            return wrapper  # type: ignore[no-any-return]
+
+        return decorate
+
+    def enqueue(self, connection: Any, key: str, payload: object, **options: Unpack[RequestOptions]) -> Decision:
+        """`begin` and `commit`, inside the connection's transaction. The message exists only if that commits."""
+        own, request = adapt(connection), self._request(key, payload, **options)
+        return sharing.drive(own, self._shared.enqueue(own, request, _new_id("effect")))
+
+    async def enqueue_async(
+        self, connection: Any, key: str, payload: object, **options: Unpack[RequestOptions]
+    ) -> Decision:
+        request = self._request(key, payload, **options)
+        return await sharing.drive_async(self._shared.enqueue(adapt(connection), request, _new_id("effect")))
+
+    @functools.cached_property
+    def _shared(self) -> sharing.SharedDatabase:
+        if not isinstance(self.backend, LocalBackend):
+            raise StoreError(f"{self.backend.name} is a server. To share a transaction, open the ledger's own database")
+        return sharing.SharedDatabase(self.backend.store)
+
+    def new_call(
         self,
         policy: Policy,
         work: Work,
@@ -183,20 +265,18 @@ class Ledger:
         resource: str | None,
         payload: str,
         ignored: str | None,
-        is_same_as: Callable[[Effect], bool],
+        is_same_as: Callable[[Effect], bool] | None = None,
         old_key: str | None = None,
         result_type: Declared = _UNDECLARED,
         not_applied: tuple[type[Exception], ...] = (),
-    ) -> Steps:
-        """One call, for a shell to drive. The decorator and the HTTP writer are both built on it."""
+    ) -> Call:
+        """The decorators and the HTTP writer are all built on it."""
         check_name("key", key)
         caller, digest = self._scopes.caller(None if job is None else check_name("job", job)), values.digest(payload)
         start = Start(caller, key, action, resource or key, payload, digest, ignored, policy.limits, own_name())
         start.origin, start.old_key = origin, old_key
         timeout = self.backend.timeout
-        return Call(
-            start, policy, self._heartbeat, timeout, work, reconcile, result_type, not_applied, is_same_as
-        ).steps()
+        return Call(start, policy, self._heartbeat, timeout, work, reconcile, result_type, not_applied, is_same_as)
 
     def grant(
         self,
@@ -242,7 +322,11 @@ class Ledger:
         else:
             raise TypeError("revoke takes either a grant or a job")
 
-    def begin(
+    def begin(self, key: str, payload: object, **options: Unpack[RequestOptions]) -> Decision:
+        """PENDING, with a request that any process may commit; or DENIED."""
+        return self.backend.perform(Begin(self._request(key, payload, **options)))
+
+    def _request(
         self,
         key: str,
         payload: object,
@@ -252,10 +336,9 @@ class Ledger:
         job: str | None = None,
         subject: str | None = None,
         grant: Grant | str | None = None,
-    ) -> Decision:
-        """PENDING, with a request that any process may commit; or DENIED."""
+    ) -> Request:
         caller, text = self._sure_caller(job, subject, grant), values.encode(payload)
-        request = Request(
+        return Request(
             id=_new_id("request"),
             job=caller.job,
             key=check_name("key", key),
@@ -266,7 +349,6 @@ class Ledger:
             digest=values.digest(text),
             payload=text,
         )
-        return self.backend.perform(Begin(request))
 
     def commit(self, request: Decision | str, *, subject: str | None = None) -> Decision:
         """COMMITTED, REPLAY, CONFLICT or DENIED. The grant is checked again."""

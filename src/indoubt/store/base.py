@@ -7,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
@@ -102,6 +102,9 @@ class Reader:
 
 class Store(Reader, ABC):
     name: str  # for messages, and so without a password
+    DIALECT: ClassVar[str]
+    IDENTITY_QUERY: ClassVar[str]  # another connection gets the same answer only from the same database
+    identity_values: Sequence[object] = ()
     has_own_clock = False
     is_new = False  # this process has just made the tables
 
@@ -144,6 +147,14 @@ class Store(Reader, ABC):
     @abstractmethod
     def around_fork(self, phase: str) -> None:
         """`phase` is "before", "parent" or "child"."""
+
+    def with_own_names(self, sql: str) -> str:
+        """For another connection to run."""
+        return sql
+
+    def check_shareable(self) -> None:
+        """Raises StoreError if another connection could not write to its tables."""
+        return
 
     def check_version(self, version: int) -> None:
         if version > SCHEMA_VERSION:

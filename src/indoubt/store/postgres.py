@@ -60,6 +60,8 @@ _MOST_ROWS_SPELLED_OUT = 7
 
 
 class PostgresStore(Store):
+    DIALECT = "postgresql"
+    IDENTITY_QUERY = "SELECT CAST(current_database() AS text), CAST(to_regclass(CAST(? AS text)) AS bigint)"
     has_own_clock = True
 
     def __init__(self, url: str, upgrade: Upgrade, timeout: float, create: bool) -> None:
@@ -79,6 +81,7 @@ class PostgresStore(Store):
         self._start_pool()
         super().__init__(timeout)
         self._use(self._prepare_schema, unquote(named[1]) if named else None, upgrade, create)
+        self.identity_values = [self.with_own_names("indoubt_documents")]
         self._clock_jumped = 0.0
         self._check_clock()
 
@@ -115,6 +118,9 @@ class PostgresStore(Store):
                 session.run_script(f"VACUUM (FULL, SKIP_LOCKED) {table}")
 
         self._use(vacuum)
+
+    def with_own_names(self, sql: str) -> str:
+        return _qualify(sql, self._schema)
 
     def close(self) -> None:
         idle, self._idle = self._idle, []
@@ -250,8 +256,13 @@ def _in_schema(sql: str, schema: str) -> bytes:
     """With numbered parameters, and with our names qualified, so that search_path has no say."""
     first, *rest = sql.split("?")
     numbered = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+    return _qualify(numbered, schema).encode()
+
+
+@functools.lru_cache(maxsize=1024)
+def _qualify(sql: str, schema: str) -> str:
     prefix = '"{}".'.format(schema.replace('"', '""')) if schema else ""
-    return _OUR_NAMES.sub(lambda name: prefix + name[0], numbered).encode()
+    return _OUR_NAMES.sub(lambda name: prefix + name[0], sql)
 
 
 @functools.lru_cache(maxsize=256)

@@ -56,6 +56,9 @@ _CAUSES = {
 
 
 class SqliteStore(Store):
+    DIALECT = "sqlite"
+    IDENTITY_QUERY = "SELECT file FROM pragma_database_list WHERE name = 'main'"
+
     def __init__(self, path: Path, upgrade: Upgrade, timeout: float, create: bool) -> None:
         self.name = str(path)
         self._upgrade = upgrade
@@ -137,6 +140,13 @@ class SqliteStore(Store):
                 has_more = _free_pages(file.connection)
                 file.checkpoint(shrinks_log=True)
             time.sleep(0.01)  # the turn of any writer that is waiting
+
+    def check_shareable(self) -> None:
+        if self.query("SELECT 1 FROM sqlite_master WHERE name = 'indoubt_version'"):
+            raise StoreError(
+                f"{self.name} was migrated from version 1, and shuts out every writer but the ledger. Once no worker "
+                "of that version is left, run `DROP TRIGGER indoubt_version` on it"
+            )
 
     def close(self) -> None:
         with self._lock:
