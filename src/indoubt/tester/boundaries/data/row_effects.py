@@ -82,6 +82,7 @@ class RowState:
     updates: dict[Address, Made] = field(default_factory=dict)
     moves: dict[tuple[Address, str], list[tuple[Decimal, str]]] = field(default_factory=dict)
     live: dict[str, Subject] = field(default_factory=dict)  # by commit
+    unrecorded: set[str] = field(default_factory=set)
     copies: Counter[Subject] = field(default_factory=Counter)
     commits: Counter[str] = field(default_factory=Counter)
 
@@ -94,7 +95,16 @@ class RowEffects:
         self._inserted_tables = {table for table, _ in state.inserted}
 
     def apply(self, changes: Sequence[tuple[Table, RowChange]]) -> Iterator[Made | Undone]:
-        """One transaction. Deletions go first, because replacing a row does not make it twice."""
+        """One transaction."""
+        for outcome in self._apply(changes):
+            # What the clean run makes and takes back, such as a lock, is no part of the job.
+            if isinstance(outcome, Made) and self._state.live[outcome.id] in self._usual.passing:
+                self._state.unrecorded.add(outcome.id)
+            if outcome.id not in self._state.unrecorded:
+                yield outcome
+
+    def _apply(self, changes: Sequence[tuple[Table, RowChange]]) -> Iterator[Made | Undone]:
+        """Deletions go first, because replacing a row does not make it twice."""
         inserted = []
         for table, change in changes:
             if change.old is not None and change.new is None:
@@ -159,8 +169,6 @@ class RowEffects:
 
     def _insert(self, inserted: _Inserted) -> Iterator[Made]:
         table, identity = inserted.table, self._identify(inserted)
-        if _subject(table, identity) in self._usual.passing:
-            return
         if table.effect is None or table.effect.identity is None:
             identity = self._number(table, identity)
         made = self._make(table, "insert", identity, self.meaning(table, inserted.shape, inserted.row))
@@ -212,16 +220,14 @@ class RowEffects:
     def _move(
         self, table: Table, address: Address, place: Identity, amount: Decimal, row: Row
     ) -> Iterator[Made | Undone]:
-        state, usual = self._state, self._usual.lasting
+        state = self._state
         earlier = state.moves.setdefault((address, place["column"]), [])
         if opposite := next((each for each in reversed(earlier) if each[0] == -amount), None):
             earlier.remove(opposite)
             yield self._undo(opposite[1])
             return
         identity = place | {"by": f"{amount:+f}"}
-        if _subject(table, identity) in self._usual.passing:
-            return
-        if usual is None or usual[_subject(table, identity)]:
+        if self._is_usual(_subject(table, identity)):
             identity = self._number(table, identity)
         elif earlier:  # such as a percentage, which is another amount the second time
             identity = dict(state.live[earlier[-1][1]][1])
@@ -230,8 +236,6 @@ class RowEffects:
             if inserted[-1].commit is None or amount != _difference(0, inserted[-1].row.get(place["column"])):
                 return
             identity = dict(state.live[inserted[-1].commit][1])
-        elif _subject(table, place | {"by": f"{-amount:+f}"}) in self._usual.passing:
-            return
         made = self._make(table, "move", identity, row)
         earlier.append((amount, made.id))
         yield made
@@ -251,13 +255,15 @@ class RowEffects:
             self._state.updates[address].row = values
 
     def _number(self, table: Table, identity: Identity) -> Identity:
-        usual, copy = self._usual.lasting, self._state.copies[first := _subject(table, identity)]
-        if not copy:
+        if not self._state.copies[_subject(table, identity)]:
             return identity
         number = 2
         while self._state.copies[subject := _subject(table, identity | {"copy": str(number)})]:
             number += 1
-        return dict(subject[1] if usual is None or usual[subject] else first[1])
+        return dict(subject[1]) if self._is_usual(subject) else identity
+
+    def _is_usual(self, subject: Subject) -> bool:
+        return self._usual.lasting is None or subject in self._usual.lasting or subject in self._usual.passing
 
     def _make(self, table: Table, change: RowChangeKind, identity: Identity, row: Row) -> Made:
         state, subject = self._state, _subject(table, identity)

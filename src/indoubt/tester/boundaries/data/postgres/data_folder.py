@@ -26,9 +26,9 @@ class DataFolder:
 
     def __init__(self, base: Path, path: Path) -> None:
         self._base, self._path = str(base), str(path)
-        # Nothing connects to the two templates, which initdb makes before the database that is used.
-        self._skipped = {f"base/{each}/" for each in sorted(map(int, os.listdir(base / "base")))[:3]}
-        self._skipped.remove(f"base/{main_database(base)}/")
+        # Nothing connects to the two templates, which are the first databases that initdb makes.
+        numbers = sorted(int(name) for name in os.listdir(base / "base") if name.isdecimal())
+        self._skipped = {f"base/{number}/" for number in numbers[:2]}
         self._names = {name for name, _ in _walk(self._base, set())}
         self._mapped: dict[str, mmap.mmap] = {}
         path.mkdir(0o700)
@@ -126,10 +126,6 @@ class DataFolder:
                     return file.readall()
                 self._mapped[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return self._mapped[name]
-
-
-def main_database(folder: Path) -> int:
-    return sorted(map(int, os.listdir(folder / "base")))[2]
 
 
 def _walk(root: str, skipped: set[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:

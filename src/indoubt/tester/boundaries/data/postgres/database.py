@@ -57,6 +57,6 @@ class Database:
             self._state.files, self._has_changed = self.server.save(), False
 
     def keep_as_seed(self) -> DatabaseState:
-        if self._has_changed:
+        if "server" in vars(self):  # it has been used
             self.server.keep_as_seed()
         return DatabaseState(has_other_databases=self._state.has_other_databases)

@@ -31,6 +31,9 @@ max_worker_processes = 0
 max_wal_senders = 0
 wal_level = minimal
 min_wal_size = 2MB
+max_wal_size = 64MB
+wal_recycle = off
+wal_init_zero = off
 fsync = off
 full_page_writes = off
 autovacuum = off
@@ -43,6 +46,7 @@ deadlock_timeout = 10ms
 log_min_messages = fatal
 timezone = UTC
 indoubt.clock = '0'
+indoubt.is_seeding = off
 """
 # What initdb makes is the same every time, and takes it most of a second.
 _empty_files: dict[Path, bytes | None] = {}

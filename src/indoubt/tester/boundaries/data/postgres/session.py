@@ -152,6 +152,8 @@ class PostgresSession(Session):
         self._name = self._database.choose(parameters.get(b"database") or parameters.get(b"user", b""))
         self._clock = self._read_clock()
         parameters |= {b"user": OWN_NAME, b"database": self._name, _CLOCK: self._clock}
+        if self.context.is_seeding:
+            parameters[b"indoubt.is_seeding"] = b"on"
         connection = self._database.server.connect()
         self._descriptor = connection.fileno()
         self._server = Pipe.over(self.context.reactor, connection, self._receive_replies)

@@ -69,7 +69,8 @@ BEGIN
         IF made.command_tag IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO') AND made.object_type = 'table'
             AND (SELECT relkind FROM pg_class WHERE oid = made.objid) = 'r' THEN
             EXECUTE format('CREATE TRIGGER indoubt_check_row AFTER INSERT OR UPDATE OR DELETE ON %1$s
-                FOR EACH ROW EXECUTE FUNCTION indoubt_check.note_row();
+                FOR EACH ROW WHEN (current_setting(''indoubt.is_seeding'') = ''off'')
+                EXECUTE FUNCTION indoubt_check.note_row();
                 CREATE TRIGGER indoubt_check_all BEFORE TRUNCATE ON %1$s
                 EXECUTE FUNCTION indoubt_check.note_row()', made.object_identity);
         END IF;
