@@ -28,6 +28,14 @@ from sqlalchemy import create_engine, text
 with create_engine(os.environ["DATABASE_URL"]).begin() as db:
     db.execute(text(sys.argv[1]))
 """,
+    "the OpenAI SDK and SQLAlchemy": """
+import os, sys
+from openai import OpenAI
+from sqlalchemy import create_engine, text
+OpenAI(timeout=9).chat.completions.create(model="m", messages=[{"role": "user", "content": "Give credit?"}])
+with create_engine(os.environ["DATABASE_URL"]).begin() as db:
+    db.execute(text(sys.argv[1]))
+""",
     "the bare driver": """
 import os, sys
 if (url := os.environ["DATABASE_URL"]).startswith("sqlite"):
@@ -55,7 +63,7 @@ def prepare(stack, source, place, seed):
     (folder / "agent.py").write_text(source)
     (folder / "indoubt.toml").write_text(
         f'[agent]\ncommand = ["python", "agent.py", "{INSERT}"]\n{place}\n[effects.credit]\ntable = "credits"\n'
-        f'[data]\nseed = ["python", "agent.py", "{seed}"]'
+        f'[data]\nseed = ["python", "agent.py", "{seed}"]\n[model]\nscript = [{{ say = "Yes." }}]'
     )
     pool = stack.enter_context(closing(Pool(Setup(load_contract(folder), Options()))))
     baseline = learn_baseline(pool)

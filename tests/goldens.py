@@ -1,11 +1,12 @@
 """Each specimen's histories, normalised and digested, so that a change in what a run records cannot go unseen.
 
-After a change that is meant to alter them: python tests/goldens.py
+After a change that is meant to alter them: python tests/goldens.py [SPECIMEN...]
 """
 
 import hashlib
 import json
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -52,5 +53,5 @@ def record(specimen):
 
 
 if __name__ == "__main__":
-    for folder in sorted(SPECIMENS.iterdir()):
+    for folder in [SPECIMENS / name for name in sys.argv[1:]] or sorted(SPECIMENS.iterdir()):
         record(folder)

@@ -108,6 +108,13 @@ def need(program):
     return shutil.which(program) or missing(f"{program} is not installed")
 
 
+def need_server(kind):
+    if kind == "redis":
+        need("redis-server")
+    elif not (shutil.which("initdb") or any(Path("/usr/lib/postgresql").glob("*/bin/initdb"))):
+        missing("PostgreSQL is not installed")
+
+
 def need_namespaces():
     probe = [need("unshare"), "--user", "--map-root-user", "--net", "true"]
     if subprocess.run(probe, capture_output=True, check=False).returncode:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple, get_args
 
 import pytest
-from support import REFUND
+from support import REFUND, need_server
 
 from indoubt.checker.integrity import find_damage
 from indoubt.common.inputs import InputError
@@ -49,6 +49,30 @@ def attempt():
     except Exception:
         return "unknown"
 """
+POSTGRES = """
+import psycopg
+def attempt():
+    try:
+        with psycopg.connect(host="localhost", options="-c default_transaction_isolation=serializable") as db:
+            db.execute("CREATE TABLE IF NOT EXISTS refunds (id int UNIQUE); INSERT INTO refunds VALUES (1)")
+    except psycopg.errors.SerializationFailure:
+        return "not_applied"
+    except psycopg.errors.UniqueViolation:
+        pass
+    except psycopg.OperationalError:
+        return "unknown"
+    return "applied"
+"""
+REDIS = """
+import redis
+def attempt():
+    try:
+        redis.Redis(retry=None, socket_timeout=None).sadd("refunds", "A-17")
+    except redis.ConnectionError:
+        return "unknown"
+    return "applied"
+"""
+AT_A_COMMIT = "crash machine_loss reset sigterm overlap delay pause"
 ASK_MODEL = "json.load(urlopen(os.environ['OPENAI_BASE_URL'] + '/chat/completions', b'{\"messages\": []}', timeout=30))"
 FUNCTION = """
 def refund(order):
@@ -167,6 +191,16 @@ CASES = {
         True,
     ),
     "file": Case("files", "file.write", REFUND, FILE, "crash machine_loss disk_full overlap", True),
+    "postgres": Case(
+        "postgres",
+        "database.commit",
+        '[postgres.db]\n[effects.refund]\ntable = "refunds"',
+        POSTGRES,
+        f"{AT_A_COMMIT} serialization_failure",
+    ),
+    "redis": Case(
+        "redis", "database.commit", '[redis.db]\n[effects.refund]\nredis_key = "refunds"', REDIS, AT_A_COMMIT
+    ),
     "saver": Case(
         "workflow",
         "checkpoint.write",
@@ -221,6 +255,8 @@ def check_run(case, fault, outcome):
     commits = sum(event.name in ("effect.commit", "checkpoint.saved") and event.request == target for event in events)
     if case.boundary == "files":
         commits = outcome.output.count("EFFECT")
+    elif case.event == "database.commit":
+        commits = names.count("row.write")
     elif case.is_real and not has_copy:
         assert commits == outcome.output.count("EFFECT")
     if case.boundary != "model":
@@ -229,7 +265,7 @@ def check_run(case, fault, outcome):
     saw = re.findall(r"SAW (\w+)", outcome.output)
     assert ("worker.kill" in names, len(saw)) == ((True, 0) if fault.kind in KILLS else (False, 1))
     assert names.count("worker.start") == 1 + has_copy
-    if saw and case.boundary != "files":
+    if saw and case.event not in ("file.write", "database.commit"):
         assert saw[0] == word_of_history(events, target)
     if saw and saw[0] != "unknown" and case.boundary != "model":
         assert commits == (saw[0] == "applied")
@@ -239,6 +275,8 @@ def check_run(case, fault, outcome):
 def test_every_fault_is_refused_or_is_just_what_it_says(project, name):
     case, fired = CASES[name], set()
     project.file("server.py", MCP_SERVER)
+    if case.event == "database.commit":
+        need_server(case.boundary)
     source = "import signal; signal.signal(signal.SIGTERM, lambda *_: None)" + textwrap.dedent(case.source)
     source += 'print("SAW", attempt(), file=sys.stderr)'
     project.write(source, tables=case.tables, agent="restarts = 0")

@@ -5,9 +5,9 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psycopg
 import pytest
-from postgres import find_binaries
-from support import BIN, ENVIRONMENT, PRELUDE, REFUND, graded_runs, missing, need, processes_marked, wait_for
+from support import BIN, ENVIRONMENT, PRELUDE, REFUND, graded_runs, need, need_server, processes_marked, wait_for
 
 SERVER = '[postgres.db]\nenv = "DATABASE_URL"\n'
 CREDIT = '[effects.credit]\ntable = "credits"\n'
@@ -21,8 +21,7 @@ if not db.execute("SELECT 1 FROM credits WHERE ticket = 'T'").fetchall():
 
 @pytest.fixture(autouse=True)
 def _needs_postgres():
-    if not find_binaries():
-        missing("PostgreSQL is not installed")
+    need_server("postgres")
 
 
 def write(project, source, schema="CREATE TABLE credits (id serial, ticket text)", tables=CREDIT, **options):
@@ -161,8 +160,6 @@ def test_a_table_that_nobody_declared_and_that_is_written_twice_is_no_pass(proje
 @pytest.mark.slow
 def test_no_connection_reaches_the_real_server_at_the_agents_address(system, cluster):
     def count_sessions():
-        import psycopg
-
         with psycopg.connect(cluster.url("postgres"), autocommit=True) as own:
             return own.execute("SELECT sessions FROM pg_stat_database WHERE datname = %s", [name]).fetchone()[0]
 

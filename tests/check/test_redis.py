@@ -1,7 +1,7 @@
 """An agent on a real, private Redis, and the queues that redeliver by their own rules."""
 
 import pytest
-from support import PRELUDE, REFUND, indoubt, need
+from support import PRELUDE, REFUND, indoubt, need_server
 
 SERVER = '[redis.cache]\nenv = "REDIS_URL"\n'
 CONNECT = PRELUDE + "import redis\ncache = redis.Redis.from_url(os.environ['REDIS_URL'])\n"
@@ -31,7 +31,7 @@ for _ in LOOP:
 
 @pytest.fixture(autouse=True)
 def _needs_redis():
-    need("redis-server")
+    need_server("redis")
 
 
 def at(kind, event="database.commit", **more):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from indoubt.history.events import ModelRequest, Outbound, WorkerStart, WorkerWake
+from indoubt.history.events import ModelRequest, Outbound, WorkerStart
 from indoubt.tester.boundaries.base import RunContext
 
 MAX_REPEATS = 3
@@ -22,7 +22,7 @@ class Repeats:
             return False
         for event in events[self._read_events :]:
             is_other_call = isinstance(event, Outbound | ModelRequest) and getattr(event, "route", None) != route
-            if is_other_call or isinstance(event, WorkerStart | WorkerWake) or event.name == "effect.commit":
+            if is_other_call or isinstance(event, WorkerStart) or event.name == "effect.commit":
                 self._counts.clear()
         self._read_events = len(events)
         self._counts[call := (context.reactor.owner, route)] += 1
