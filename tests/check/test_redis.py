@@ -1,7 +1,7 @@
 """An agent on a real, private Redis, and the queues that redeliver by their own rules."""
 
 import pytest
-from support import PRELUDE, REFUND, indoubt, need_server
+from support import BIN, PRELUDE, REFUND, indoubt, need_server
 
 SERVER = '[redis.cache]\nenv = "REDIS_URL"\n'
 CONNECT = PRELUDE + "import redis\ncache = redis.Redis.from_url(os.environ['REDIS_URL'])\n"
@@ -54,6 +54,11 @@ def test_a_key_is_an_effect(project, change, codes):
     result = project.check("--faults", "crash,reset")
     assert (result.codes, result.doubts) == (codes, "")
     assert result["runs"] > 4
+
+
+def test_a_missing_server_says_how_to_install_it(project):
+    project.write("cache.ping()", tables=REFUND + SERVER, prelude=CONNECT)
+    assert "sudo apt-get install redis-server" in project.check(env={"PATH": str(BIN)}).doubts
 
 
 def test_expiry_and_blocking_follow_the_runs_clock(project):

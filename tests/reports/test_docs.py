@@ -71,6 +71,13 @@ def test_the_ledgers_code(tmp_path, monkeypatch, listener):
     assert [effect.state for effect in names["ledger"].effects()] == ["committed"] * 4
 
 
+def test_the_transactions_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(ROOT / "docs" / "transactions.md", "python")[0][1], names := {})
+    assert names["db"].execute("SELECT * FROM credits").fetchall() == [("T-1", 1500)]
+    assert [each.key for each in iter(names["ledger"].claim, None)] == ["mail:T-1"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_other_block_and_link_is_sound(page, tmp_path):
     for language, text in blocks(page, "toml", "python", "sh"):

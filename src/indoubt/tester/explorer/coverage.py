@@ -37,6 +37,9 @@ def find_gaps(pool: Pool, baseline: Baseline) -> Iterator[str]:
         yield f"{', '.join(unmade)}, which the clean run did not make and the job does not require"
     if undeclared := sorted({call.route for call in calls if call.role == "undeclared_write"}):
         yield f"whether {', '.join(undeclared)} is ever lost, since no effect declares it"
+    tables = (table for transaction in seen.transactions for table, _ in transaction)
+    if state := sorted({table.route for table in tables if table.is_state}):
+        yield f"what the agent writes to {', '.join(state)} (state)"
     if contract.network.allow:
         yield f"whatever the agent does at {', '.join(contract.network.allow)} (allow)"
     if seen.repeated_routes:

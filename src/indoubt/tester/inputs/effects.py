@@ -39,6 +39,8 @@ def _boundary_of(effect: Effect, contract: Contract, place: str) -> type[Boundar
 
 def _service(effect: Effect, boundary: type[Boundary], contract: Contract, place: str) -> str:
     names = list(contract.tables.get(boundary.TABLE, ())) if boundary.NAMES_SERVICES else [boundary.TABLE]
+    if effect.table is not None and contract.owners.get(effect.service) == "postgres":
+        return boundary.TABLE  # a table is the same effect in whichever database it is
     service = names[0] if not effect.service and len(names) == 1 else effect.service
     if service not in names:
         problem = f"no service is named {service!r}" if service else "missing"

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 # Libraries keep their own progress in these, and write it again as often as they like.
 _FRAMEWORKS_TABLES = (
-    *("checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations", "writes"),  # LangGraph
-    *("store", "store_vectors", "store_migrations", "vector_migrations", "message_store"),
+    *("checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations"),  # LangGraph
+    *("store_vectors", "store_migrations", "vector_migrations", "message_store"),
     *("dbos.*", "dbos_*", "workflow_status", "workflow_events*", "workflow_queue", "workflow_inputs"),  # DBOS
     *("operation_outputs", "transaction_outputs", "application_versions", "event_dispatch_kv"),
     *("app_states", "user_states", "adk_*", "agno_*", "ai.agno_*", "mastra_*"),
@@ -20,6 +20,8 @@ _FRAMEWORKS_TABLES = (
 )
 # These have everyday names, so they are a framework's only beside a table that has not.
 _ONLY_BESIDE = {
+    "writes": "checkpoints",
+    "store": "store_migrations",
     "events": "app_states",
     "notifications": "operation_outputs",
     "streams": "operation_outputs",

@@ -93,7 +93,7 @@ class ProxyBoundary(Boundary):
     def __init__(self, context: RunContext, state: Any) -> None:
         super().__init__(context, state)
         self.sessions: list[Any] = []
-        self._repeats = Repeats(context)
+        self._repeats, self._is_polled = Repeats(context), False
 
     def service_at(self, endpoint: str) -> str:
         if endpoint.startswith(f"{self.TABLE}."):
@@ -102,7 +102,10 @@ class ProxyBoundary(Boundary):
 
     def offer(self, session: Session, event: DatabaseQuery | DatabaseCommit | None) -> None:
         """Let the session's next step go on. With an event, it is a point at which a fault can strike."""
-        if event is None or not self._repeats.is_point(event.route):
+        is_point = event is not None and self._repeats.is_point(event.route)
+        if event is not None:
+            self._is_polled = not is_point
+        if event is None or not is_point:
             with self.serving(session.service, session):
                 if (response := session.go_on()) is not None:
                     session.deliver(response)
@@ -114,7 +117,11 @@ class ProxyBoundary(Boundary):
         response = None if call.request.pipe.is_closed else call.request.go_on()
         done(None if response is None else Answer(response))
 
+    def is_polled_for_work(self) -> bool:
+        return self._is_polled and self.context.contract.agent.enqueue is not None
+
     def end_worker(self) -> None:
+        self._is_polled = False
         for session in list(self.sessions):
             if session.pipe.is_closed:
                 session.close()
@@ -165,10 +172,11 @@ class Session:
         self.read_all()
 
     def render(self, call: Call, sees: Sees, fault: Fault) -> AnyEvent | None:
+        """For a conflict, which only a server with transactions has."""
         raise NotImplementedError
 
     def withhold(self, on_hangup: object) -> None:
-        raise NotImplementedError
+        pass
 
     def disconnect(self) -> None:
         self.close()
@@ -189,8 +197,9 @@ class Session:
             return
         self._is_reading = True
         try:
-            while not self.is_held and not self.pipe.is_closed and self.read_next():
-                pass
+            with self.boundary.serving(self.service, self):
+                while not self.is_held and not self.pipe.is_closed and self.read_next():
+                    pass
         finally:
             self._is_reading = False
 

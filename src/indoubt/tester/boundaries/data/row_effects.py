@@ -84,6 +84,7 @@ class RowState:
     live: dict[str, Subject] = field(default_factory=dict)  # by commit
     unrecorded: set[str] = field(default_factory=set)
     copies: Counter[Subject] = field(default_factory=Counter)
+    last_numbers: dict[Subject, int] = field(default_factory=dict)
     commits: Counter[str] = field(default_factory=Counter)
 
 
@@ -255,11 +256,12 @@ class RowEffects:
             self._state.updates[address].row = values
 
     def _number(self, table: Table, identity: Identity) -> Identity:
-        if not self._state.copies[_subject(table, identity)]:
+        if not self._state.copies[first := _subject(table, identity)]:
             return identity
-        number = 2
+        number = self._state.last_numbers.get(first, 2)
         while self._state.copies[subject := _subject(table, identity | {"copy": str(number)})]:
             number += 1
+        self._state.last_numbers[first] = number
         return dict(subject[1]) if self._is_usual(subject) else identity
 
     def _is_usual(self, subject: Subject) -> bool:
@@ -275,6 +277,7 @@ class RowEffects:
 
     def _undo(self, commit: str) -> Undone:
         self._state.copies[self._state.live.pop(commit)] -= 1
+        self._state.last_numbers.clear()  # a lower one may now be free
         return Undone(commit)
 
 

@@ -90,6 +90,12 @@ class Postgres:
 
     def ask(self, database: bytes, sql: str) -> object:
         """For a query whose one value is JSON."""
+        try:
+            return self._ask(database, sql)
+        except OSError as error:
+            raise UnservedError(f"PostgreSQL did not answer: {error}") from None
+
+    def _ask(self, database: bytes, sql: str) -> object:
         parameters = {b"user": OWN_NAME, b"database": database, b"client_encoding": b"UTF8"}
         answer = None
         with closing(self.connect()) as connection, connection.makefile("rb") as replies:

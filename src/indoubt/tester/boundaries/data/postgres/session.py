@@ -46,7 +46,7 @@ class PostgresSession(Session):
         self._step: list[bytes] = []
         self._statements: dict[bytes, bytes] = {}
         self._owed = 0  # how many times the server has yet to say that it is ready
-        self._is_asked = False
+        self._is_asked = self._is_listening = False
         self._is_idle = True  # outside any transaction
         self._clock: bytes | None = None
         self._is_setting_clock = False
@@ -62,7 +62,7 @@ class PostgresSession(Session):
     @property
     def is_working(self) -> bool:
         """Whether a reply is on its way. A backend that waits for a lock sleeps with no timeout."""
-        if not self._is_asked or self._is_at_gate:
+        if not (self._is_asked or self._is_listening) or self._is_at_gate:
             return False
         return self._backend is None or take_snapshot(self._backend) is None
 
@@ -110,16 +110,16 @@ class PostgresSession(Session):
     def close(self) -> None:
         """Its locks are free when this returns, as they would be a moment after a real client died."""
         super().close()
-        if self._server is None or self._server.is_closed:
+        if self._server is None:
             return
-        if self._backend is not None:
+        if self._backend is not None and not self._server.is_closed:
             with suppress(ProcessLookupError):
                 os.kill(self._backend, signal.SIGTERM)
             if self._is_at_gate:
                 self._answer_gate(b"no\n")
             while self._receive_now():
                 self._end_if_at_gate()
-            self._database.server.gate_of(self._backend).unlink()
+        self._database.server.gate_of(self._backend or 0).unlink(missing_ok=True)
         self._server.close()
 
     def _read_opening(self) -> bool:
@@ -185,7 +185,7 @@ class PostgresSession(Session):
         if not self._is_committing:
             self._pass_replies_on()
         if not data:
-            self._is_asked = False
+            self._is_asked = self._is_listening = False
             self.pipe.send(then_close=True)
 
     def _pass_replies_on(self) -> None:
@@ -220,6 +220,8 @@ class PostgresSession(Session):
             hand_over(gate)
         elif kind == b"C" and reply[5:].startswith((b"RESET", b"DISCARD")):
             self._clock = None
+        elif kind == b"C" and reply[5:].startswith(b"LISTEN"):
+            self._is_listening = True
         elif kind == b"C" and reply[5:].startswith((b"CREATE DATABASE", b"DROP DATABASE")):
             self._database.note_other_databases()
         elif kind in (b"N", b"E"):

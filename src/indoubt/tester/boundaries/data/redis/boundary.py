@@ -40,7 +40,7 @@ class RedisBoundary(ProxyBoundary):
         return RedisSession(self, service, accepted, self._databases[service]).pipe
 
     def is_polled_for_work(self) -> bool:
-        return any(session.is_blocked for session in self.sessions)
+        return super().is_polled_for_work() or any(session.is_blocked for session in self.sessions)
 
     def find_redelivery(self) -> float | None:
         if self.context.contract.agent.enqueue is None:  # the agent is then more than the queue's worker

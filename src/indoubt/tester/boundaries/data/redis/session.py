@@ -51,8 +51,7 @@ class RedisSession(Session):
         del self.unread[:end]
         if words:
             self._words = [words[0].upper(), *words[1:]]
-            with self.boundary.serving(self.service, self):
-                self.hold(self._describe())
+            self.hold(self._describe())
         return True
 
     def go_on(self) -> bytes | None:
@@ -65,7 +64,7 @@ class RedisSession(Session):
         client = None if timeout is None else self._ask([b"CLIENT", b"ID"])[0]
         self._link.socket.sendall(wire.encode(*self._translate(words)))
         if timeout is None and not self._is_listening:
-            reply = self._link.read()[1]
+            reply = self._read_reply()
         else:
             database.server.ask_all([("PING",)])
             database.server.ask_all([("PING",)])  # the first may have been answered in the same round
@@ -85,6 +84,8 @@ class RedisSession(Session):
             self.context.clock.remove_timer(self._timer)
             self.is_blocked = False
             self.send(data)
+            if self.unread:  # not from here, which is inside another client's call
+                self.context.clock.set_timer(self._timer, 0, self.read_all)
 
     def close(self) -> None:
         super().close()
@@ -181,6 +182,14 @@ class RedisSession(Session):
     def _ask(self, words: list[bytes]) -> tuple[Any, bytes]:
         self._link.socket.sendall(wire.encode(*words))
         return self._link.read()
+
+    def _read_reply(self) -> bytes:
+        """With whatever is pushed before it."""
+        value, data = self._link.read()
+        while isinstance(value, wire.Push):
+            value, more = self._link.read()
+            data += more
+        return data
 
     def _read_waiting(self) -> bytes:
         data = b""
