@@ -104,7 +104,8 @@ def test_the_table_of_faults_is_only_in_verbose_output(project):
     ("address", "words", "never"),
     [
         (("telemetry.shop.test", 443), "looks like telemetry", "[services"),
-        (("db.shop.test", 5432), "That is PostgreSQL", "HTTP"),
+        (("db.shop.test", 3306), "That is MySQL", "HTTP"),
+        (("db.shop.test", 5432), '[postgres.db]\n  host = "db.shop.test:5432"', "allow"),
         (("api.openai.com", 443), "That is a model's API", "allow"),
         (("api.stripe.com", 443), '[services.stripe]\n  host = "api.stripe.com"', "allow"),
     ],

@@ -21,8 +21,8 @@ FAILURES = {
         "needs a real value in the variable SHOP_MODE",
     ),
     "a blocked database": (
-        "import socket; socket.create_connection(('db.shop.test', 5432))",
-        "blocked db.shop.test:5432. That is PostgreSQL",
+        "import socket; socket.create_connection(('db.shop.test', 3306))",
+        "blocked db.shop.test:3306. That is MySQL",
     ),
     "a download": ("urlopen('https://openaipublic.shop.test/words')", "downloads something as it starts"),
     "a server that is not there": (

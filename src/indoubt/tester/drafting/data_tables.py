@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from indoubt.tester.boundaries.data.names import sounds_like_state
+from indoubt.tester.boundaries.data.names import sounds_like_state, sounds_like_work
 from indoubt.tester.boundaries.data.postgres.boundary import PostgresBoundary
 from indoubt.tester.boundaries.data.redis.boundary import RedisBoundary
 from indoubt.tester.boundaries.data.row_effects import Table
@@ -87,7 +87,10 @@ def sort_tables(seen: Observations, *, has_other_effects: bool) -> tuple[list[Ta
     for table, change in (pair for transaction in seen.transactions for pair in transaction):
         by_table.setdefault(table, []).append(change)
     lasting = {table: net for table, changes in by_table.items() if (net := net_changes(changes))}
-    effects = [table for table, net in lasting.items() if not _tracks_progress(table, net)]
+    # Handing out work is an effect. Working through it is the agent's progress.
+    worked = {table for table, changes in by_table.items() if any(change.old is not None for change in changes)}
+    worked = {table for table in worked if sounds_like_work(table.route)}
+    effects = [table for table, net in lasting.items() if table not in worked and not _tracks_progress(table, net)]
     if not effects and not has_other_effects:
         effects = [table for table in lasting if not sounds_like_state(table.route, has_other_effects=False)]
     return effects, [table.route for table in by_table if table not in effects]

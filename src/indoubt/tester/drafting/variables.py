@@ -82,9 +82,9 @@ def tables_for_variables(project: Project, chosen: Sequence[str]) -> Tables:
     for variable in chosen:
         add_entry(tables, HttpBoundary.TABLE, name_for_variable(variable), {"env": variable})
     free = [name for name in free if not add_database(tables, name, project)]
-    for name in sorted(named & project.dotenv.keys()):
+    for url in project.dotenv.values():
         # What its own .env says may override our variables, so that is the address to stand in for.
-        if entry := server_for_url(project.dotenv[name]):
+        if entry := server_for_url(url):
             _add_server(tables, entry[0], {key: value for key, value in entry[1].items() if key != "scheme"})
     for entry in servers_in_source(project.source):
         _add_server(tables, *entry)

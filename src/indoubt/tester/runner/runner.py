@@ -358,19 +358,19 @@ class Runner:
         self._workers.start(order)
 
     def _has_finished_job(self) -> bool:
-        can_skip_time = self._setup.has_clock and self._idle.jumps
         worker, engine = self._workers.current, self._engine
         if worker.trigger is None:
             is_waiting = worker.process.code is None and not (engine.workers.is_current_killed or engine.withheld)
             can_skip_time = self._observations.has_handshake and self._idle.jumps
             return is_waiting and not self._plan.is_seeding and self._queue.is_done(can_skip_time=can_skip_time)
+        can_skip_time = self._setup.has_clock and self._idle.jumps
         return self._workers.has_finished_job(self._clock, self._journal, can_skip_time=can_skip_time)
 
     def _end_worker(self, worker: WorkerProcess) -> None:
         """See out what is still moving: a server's background task, a last request, a real tool that is running."""
         deadline, engine = time.monotonic() + _WIND_DOWN_SECONDS, self._engine
         while worker.trigger is not None and time.monotonic() < deadline and not engine.awaits_rest:
-            if not self._poll(0.001) and is_asleep(self._sandbox.init_pid, self._files.held_threads):
+            if not self._poll(0.001) and self._is_asleep():
                 break
         has_other, has_finished_job = engine.workers.other is not None, False
         if worker.process.code is None and not engine.workers.is_current_killed:  # a server, whose job was over
@@ -403,6 +403,11 @@ class Runner:
             exit_ = self._queue.describe_exit(exit_, worker, was_idle=has_finished_job)
         self._dispatch(inputs.WorkerEnded(worker.name, exit_, has_finished_job))
 
+    def _is_asleep(self) -> bool:
+        if not is_asleep(self._sandbox.init_pid, self._files.held_threads):
+            return False
+        return not any(boundary.owes_reply() for boundary in self._boundaries) and not self._reactor.poll(0)
+
     def _clear_up(self) -> None:
         """No worker is left."""
         if self._has_lost_machine:
@@ -431,7 +436,7 @@ class Runner:
         if self._deadline is not None and self._clock.now() > self._deadline + 1e-5 and not self._queue.is_idle:
             return RunEnd("deadline")
         may_be_server = self._plan.stops_idle_server and worker.trigger is None and self._guards.has_seen_listening
-        if may_be_server and not self._reactor.poll(0.05) and is_asleep(self._sandbox.init_pid):
+        if may_be_server and not self._reactor.poll(0.05) and self._is_asleep():
             return RunEnd("limit", "the agent is a server, and needs a trigger")
         for boundary in self._boundaries:
             if problem := boundary.find_problem():

@@ -38,18 +38,19 @@ _ID_IN_KEY = re.compile(r"[^:/]*\d[^:/]*|[^:/]*@[^:/]*")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 _STATE_WORDS = re.compile(
-    r"(lock|lease|mutex|cursor|offset|checkpoint|progress|state|cache|session|heartbeat|attempt|token|dedupe?|marker"
-    r"|watermark|limit|ratelimit|metric|stat)s?|idempotency|idem|retry|retries|seen"
+    r"(lock|lease|mutex|cursor|offset|checkpoint|progress|state|cache|session|heartbeat|attempt|dedupe?|marker"
+    r"|watermark|ratelimit)s?|idempotency|idem|retry|retries|seen"
 )
 _RECORD_KEEPING_WORDS = re.compile(
-    r"(log|intent|claim|job|task|queue|run|step|trace|conversation|chat|message|outbox|inbox|event|journal|key)s?"
-    r"|sent|processed|handled|done|notified|delivered|pending|processing|history|memory|memories|audit|status"
+    r"(log|intent|run|step|trace|conversation|chat|message|inbox|event|key|token|metric|stat)s?"
+    r"|sent|processed|handled|done|notified|delivered|processing|history|memory|memories|audit|status"
 )
+_WORK_WORDS = re.compile(r"(claim|job|task|queue)s?|outbox|pending|journal")
 _NOISE_WORDS = re.compile(
     r"(attempt|failure|error|version|revision|epoch|lease|heartbeat|worker|pid|nonce|duration|elapsed|latency|time"
     r"|timestamp)s?|at|ts|until|expires|expiry|deadline|retry|retries|tries|deliveries|locked|claimed|fence|fencing"
 )
-_LABEL_WORDS = re.compile(r"id|is|has|status|state|stage|step|phase|kind|type|priority|level|flag|code|cursor|offset")
+_LABEL_WORDS = re.compile(r"id|is|has|status|state|stage|step|phase|kind|type|priority|flag|code|cursor|offset")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 
 
@@ -77,8 +78,12 @@ def key_pattern(key: str) -> str:
 
 
 def sounds_like_state(table: str, *, has_other_effects: bool) -> bool:
-    """A table of jobs or of messages may be the whole job, but beside another effect it most likely tracks that."""
+    """A table of events or of messages may be the whole job, but beside another effect it most likely tracks that."""
     return _has_word(table, _STATE_WORDS) or (has_other_effects and _has_word(table, _RECORD_KEEPING_WORDS))
+
+
+def sounds_like_work(table: str) -> bool:
+    return _has_word(table, _WORK_WORDS)
 
 
 def is_noise(column: str, value: object) -> bool:

@@ -38,30 +38,30 @@ class DataFolder:
         self._names = {name for name, _ in _walk(self._base, self._skipped)}
 
     def find_changes(self) -> list[FileChange]:
-        changes = []
-        for name, size in self._find_touched():
-            changes.append(FileChange(name, size, {} if not size else dict(self._differing_pages(name, size))))
-        return changes
+        touched = self._find_touched()
+        return [
+            FileChange(name, size, dict(self._differing_pages(name, size)) if size else {}) for name, size in touched
+        ]
 
     def reset(self, changes: list[FileChange]) -> None:
         for name, size in reversed(self._find_touched()):
             if name not in self._names:
                 (os.rmdir if name.endswith("/") else os.unlink)(f"{self._path}/{name}")
-            elif size is not None:
+            elif size is None:
+                self._copy_from_base(name)
+            else:
                 self._put_back(name, size)
-        for name in sorted(self._gone):
-            self._copy_from_base(name)
         for change in changes:
             self._apply(change)
 
     def _find_touched(self) -> list[tuple[str, int | None]]:
+        """With their sizes, in an order in which the changes could be made again."""
         found = dict(_walk(self._path, self._skipped))
-        self._gone = self._names - found.keys()
-        touched: list[tuple[str, int | None]] = [(name, None) for name in sorted(self._gone, reverse=True)]
+        touched: list[tuple[str, int | None]] = [(name, None) for name in sorted(self._names - found.keys())[::-1]]
         for name, entry in found.items():
-            if name.endswith("/"):
-                touched += [] if name in self._names else [(name, 0)]
-            elif (status := entry.stat()).st_mtime_ns:
+            if name.endswith("/") and name not in self._names:
+                touched.append((name, 0))
+            elif not name.endswith("/") and (status := entry.stat()).st_mtime_ns:
                 touched.append((name, status.st_size))
         return touched
 
@@ -137,8 +137,9 @@ def _walk(root: str, skipped: set[str]) -> Iterator[tuple[str, os.DirEntry[str]]
                 is_folder = entry.is_dir(follow_symlinks=False)
                 name = f"{folder}{entry.name}/" if is_folder else folder + entry.name
                 if name not in skipped:
-                    folders += [name] if is_folder else []
                     yield name, entry
+                    if is_folder:
+                        folders.append(name)
 
 
 def _positions(pages: bytes | mmap.mmap, size: int) -> list[int]:
