@@ -14,12 +14,12 @@ demo: $(VENV)/demo.installed
 # Compiled first, or with PYTHONDONTWRITEBYTECODE each of the commands under test would compile its own sources.
 test: lint
 	$(VENV)/bin/python -m compileall -q src
-	$(VENV)/bin/pytest --quiet --numprocesses 3 -m "not slow"
+	$(VENV)/bin/pytest --quiet --numprocesses 3 --dist worksteal -m "not slow"
 
 # The tests that wait in real time, or start a framework many times over. CI runs them after `make test`.
 test-slow: $(VENV)/dev.installed
 	$(VENV)/bin/python -m compileall -q src
-	$(VENV)/bin/pytest --quiet --numprocesses 3 -m slow
+	$(VENV)/bin/pytest --quiet --numprocesses 3 --dist worksteal -m slow
 
 # Interpreters that an agent may have, where its libraries need an older one. Without them, their tests are skipped.
 pythons: .pythons/3.9/bin/python .pythons/3.14/bin/python

@@ -48,6 +48,14 @@ def rows_of_copy(path):
         return rows_of(f"{folder}/copy")
 
 
+def steady_state():
+    """Another thread may be in the middle of a call, and a look that overlaps it shows a state that never was."""
+    last = None
+    while (state := state_of(Path("data"), rows_of_copy)) != last:
+        last = state
+    return state
+
+
 def states_at_every_call(command):
     if (child := os.fork()) == 0:
         ptrace(TRACE_ME, 0, None, None)
@@ -61,7 +69,7 @@ def states_at_every_call(command):
         while True:
             pid, status = os.waitpid(-1, ALL_CHILDREN)
             if os.WIFSTOPPED(status):
-                states.add(state_of(Path("data"), rows_of_copy))
+                states.add(steady_state())
                 number = os.WSTOPSIG(status)
                 is_ours = number in (signal.SIGTRAP, signal.SIGTRAP | 0x80, signal.SIGSTOP)
                 ptrace(SYSCALL, pid, None, ctypes.c_void_p(0 if is_ours else number))

@@ -21,6 +21,7 @@ from indoubt.tester.boundaries.effect_store import EffectStore
 from indoubt.tester.boundaries.http import profile as profiles
 from indoubt.tester.boundaries.http.openapi import read_openapi
 from indoubt.tester.boundaries.http.profile_stand_in import ProfileStandIn
+from indoubt.tester.boundaries.http.sqs import SqsStandIn
 from indoubt.tester.boundaries.http.state import ServiceState
 from indoubt.tester.boundaries.http.table import Service
 from indoubt.tester.boundaries.learning import Calibration, Observations
@@ -47,7 +48,8 @@ def serve(profile):
     contract, state = Contract(folder=Path(), agent=Agent(command=["x"])), ServiceState()
     context = SimpleNamespace(contract=contract, journal=Journal(float), unix_time=lambda: 1.8e9, keeps_payloads=False)
     context.observations, context.calibration = Observations(), Calibration()
-    stand_in = ProfileStandIn(Service(), EffectStore("api", context, state.records), state, profile)
+    kind = SqsStandIn if profile.engine == "sqs" else ProfileStandIn
+    stand_in = kind(Service(), EffectStore("api", context, state.records), state, profile)
 
     def ask(route, body=BODY, headers=None):
         method, path = route.split()

@@ -54,7 +54,7 @@ class SqsStandIn(ProfileStandIn):
             for entry in payload.get("Entries") or [payload]:
                 self._change(self._queue(payload), entry, deletes=action.startswith("Delete"))
             done = [{"Id": entry.get("Id")} for entry in payload.get("Entries", ())]
-            answer = self._answer(asked, {"Successful": done, "Failed": []} if done else {})
+            answer = self._answer(asked, {"Successful": done, "Failed": []} if action.endswith("Batch") else {})
             return answer if asked.write is None else super().answer(call)
         if action == "GetQueueAttributes":
             return self._answer(asked, {"Attributes": self._attributes(payload)})
