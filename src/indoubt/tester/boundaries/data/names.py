@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 _FRAMEWORKS_TABLES = (
     *("checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations"),  # LangGraph
     *("store_vectors", "store_migrations", "vector_migrations", "message_store"),
-    *("dbos.*", "dbos_*", "workflow_status", "workflow_events*", "workflow_queue", "workflow_inputs"),  # DBOS
-    *("operation_outputs", "transaction_outputs", "application_versions", "event_dispatch_kv"),
+    *("dbos.*", "dbos_*", "transaction_outputs", "datasource_outputs"),
     *("app_states", "user_states", "adk_*", "agno_*", "ai.agno_*", "mastra_*"),
     *("sessions", "agent_sessions", "agent_messages", "message_structure", "turn_usage", "django_session"),
     *("latest_kickoff_task_outputs", "long_term_memories", "flow_states"),  # CrewAI
@@ -20,15 +19,13 @@ _FRAMEWORKS_TABLES = (
 )
 # These have everyday names, so they are a framework's only beside a table that has not.
 _ONLY_BESIDE = {
-    "writes": "checkpoints",
-    "store": "store_migrations",
-    "events": "app_states",
-    "notifications": "operation_outputs",
-    "streams": "operation_outputs",
-    "queues": "operation_outputs",
-    "workflow_schedules": "operation_outputs",
-    "task": "taskdata",
-    "schedule": "taskdata",
+    "checkpoints": ("writes",),
+    "store_migrations": ("store",),
+    "app_states": ("events",),  # ADK
+    "dbos_migrations": (
+        *("workflow_*", "operation_outputs*", "notifications", "streams", "queues", "application_versions"),
+        *("event_dispatch_kv", "durable_object_state", "external_objects"),
+    ),
 }
 _FRAMEWORKS_KEYS = (
     *("rq:*", "celery*", "_kombu.*", "unacked*", "*.pidbox*", "bull:*", "arq:*", "dramatiq:*", "huey.*", "saq:*"),
@@ -56,7 +53,8 @@ _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 
 def is_frameworks_table(table: str, others: frozenset[str]) -> bool:
     """`others` are the tables of the same database."""
-    return matches_any(table, _FRAMEWORKS_TABLES) or _ONLY_BESIDE.get(table.lower()) in others
+    beside = (patterns for sign, patterns in _ONLY_BESIDE.items() if sign in others)
+    return any(matches_any(table, patterns) for patterns in (_FRAMEWORKS_TABLES, *beside))
 
 
 def is_frameworks_key(key: str) -> bool:
