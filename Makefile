@@ -28,9 +28,9 @@ pythons: .pythons/3.9/bin/python .pythons/3.14/bin/python
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.pythons/$* --channel conda-forge python=$*; \
 	else uv venv --quiet --python $* .pythons/$*; fi
 
-# The soaks, races and example checks at their full size. It takes well over an hour.
+# The soaks, races and example checks at their full size, and the cases that CI has no time for. It takes well over an hour.
 soak: $(VENV)/dev.installed
-	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or specimens_codes or no_acknowledged_write or after_a_revocation or each_example or random_changes or 2000_runs or blind_spot or replays_every_time"
+	$(VENV)/bin/pytest --quiet --full --capture=no -k "random_kills or specimens_codes or no_acknowledged_write or after_a_revocation or each_example or random_changes or 2000_runs or blind_spot or replays_every_time or transactional_effect_recovers or full_only"
 
 # From scratch, since mutmut keeps a survivor's result when only the tests have changed.
 mutants: $(VENV)/dev.installed

@@ -1,6 +1,7 @@
 import os
 import tempfile
 from contextlib import ExitStack, closing
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,14 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
-@pytest.fixture(params=["namespaces, root", "namespaces, user", "no namespaces, root", "no namespaces, user"])
+@pytest.fixture(
+    params=[
+        "namespaces, user",  # a laptop
+        "no namespaces, root",  # a container
+        pytest.param("namespaces, root", marks=pytest.mark.full_only),
+        pytest.param("no namespaces, user", marks=pytest.mark.full_only),
+    ]
+)
 def system(request):
     has_namespaces, is_root = request.param.startswith("namespaces"), request.param.endswith("root")
     if is_root and os.getuid() != 0:
@@ -39,6 +47,19 @@ def listener():
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run soaks, races and example checks at their full size")
+
+
+def is_full_only(item):
+    for mark in item.iter_markers("full_only"):
+        if not mark.args or any(fnmatchcase(item.callspec.id, pattern) for pattern in mark.args):
+            return True
+    return False
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if is_full_only(item)])
+        items[:] = [item for item in items if not is_full_only(item)]
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ AGENTS = {
 
 @pytest.mark.parametrize("name", AGENTS)
 @pytest.mark.slow
+@pytest.mark.full_only("a job in the module", "a method")
 def test_the_printed_fix_applies_as_printed_and_ends_the_duplicate(project, name):
     need_namespaces()
     assert project.draft(AGENTS[name], prelude=PRELUDE + MODEL_LOOP).returncode == 0

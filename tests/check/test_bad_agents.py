@@ -21,7 +21,11 @@ from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, allowing, indoubt, ne
         (["python", "-c", "pass"], "made no effect"),
         (["python", "-c", "while True: print('x' * 9999)"], "printed more than"),
         (["python", "-c", "import sys\nwhile True: sys.stderr.write('x' * 9999)"], "printed more than"),
-        (["python", "-c", 'while True: print(\'{"status": "unknown"}\')'], "limit of 100,000 events"),
+        pytest.param(
+            ["python", "-c", 'while True: print(\'{"status": "unknown"}\')'],
+            "limit of 100,000 events",
+            marks=pytest.mark.full_only,
+        ),
         pytest.param(["python", "-c", "while True: pass"], "hung", marks=pytest.mark.slow),
     ],
 )

@@ -15,6 +15,7 @@ NAMES = sorted(folder.name for folder in EXAMPLES.iterdir())
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
+@pytest.mark.full_only("fastapi", "langgraph")
 def test_the_faulty_example_is_caught_and_the_fixed_one_passes(project, name):
     faulty, fixed = (project.check(path=EXAMPLES / name / kind) for kind in ("faulty", "fixed"))
     assert "DUPLICATE_EFFECT" in faulty.codes, faulty.doubts + faulty.stderr
@@ -29,6 +30,7 @@ def test_the_faulty_example_is_caught_and_the_fixed_one_passes(project, name):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
+@pytest.mark.full_only("anthropic", "mcp", "openai-agents", "pydantic-ai")
 def test_init_then_check_finds_the_fault_with_no_edit(project, name):
     need_namespaces()
     shutil.copytree(EXAMPLES / name / "faulty", project.folder, dirs_exist_ok=True)
@@ -77,6 +79,7 @@ def test_init_finds_one_fixed_host_after_another_and_tells_the_model_from_the_se
 
 @pytest.mark.parametrize(("cap", "steps"), [(5, 2), (1, 1)])
 @pytest.mark.slow
+@pytest.mark.full_only("5-2")
 def test_a_script_is_recorded_from_an_endpoint_within_the_cap(project, cap, steps):
     need_namespaces()
     keys = []

@@ -272,6 +272,7 @@ def check_run(case, fault, outcome):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_every_fault_is_refused_or_is_just_what_it_says(project, name):
     case, fired = CASES[name], set()
     project.file("server.py", MCP_SERVER)

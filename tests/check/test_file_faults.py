@@ -78,6 +78,7 @@ post()
 
 @pytest.mark.parametrize("language", PROGRAMS)
 @pytest.mark.slow
+@pytest.mark.full_only("node", "sh")
 def test_the_states_are_those_of_a_kill_at_every_system_call(project, tmp_path, language):
     need(language) if language != "python" else None
     name, source = PROGRAMS[language]
@@ -243,6 +244,7 @@ def test_a_long_row_of_writes_is_cut_short_and_the_summary_says_so(project):
 
 
 @pytest.mark.slow
+@pytest.mark.full_only
 def test_too_many_files_are_no_pass_until_they_are_ignored(project):
     source = "os.makedirs('cache', exist_ok=True)\nfor n in range(2100): open(f'cache/{n}', 'w').close()\npost(key='k')"
     result = project.write(source).check("--faults", "reset")

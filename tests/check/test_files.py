@@ -264,6 +264,7 @@ def test_init_finds_a_service_that_saved_state_hides(project):
     assert (draft["agent"]["hide"], draft["services"]["mail"]) == (["mailed.txt"], {"host": "api.mail.test"})
 
 
+@pytest.mark.slow
 def test_init_says_why_it_gave_up_on_a_run(project):
     drafted = indoubt("init", "--", "yes", cwd=project.folder)
     assert (drafted.returncode, "printed more than the limit" in drafted.stdout) == (3, True)

@@ -25,6 +25,7 @@ def _namespaces():
 
 @pytest.mark.parametrize("prefix", [[], NO_NAMESPACES], ids=["namespace", "no namespaces"])
 @pytest.mark.parametrize("client", PYTHON)
+@pytest.mark.slow
 def test_python_clients(project, client, prefix):
     result = project.write(PYTHON[client], tables=HOST).run({**CRASH_AFTER, "kind": "timeout"}, prefix=prefix)
     assert result.codes == {"DUPLICATE_EFFECT"}, result.doubts + result.stderr

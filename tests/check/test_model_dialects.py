@@ -125,6 +125,7 @@ assert Answer.model_validate_json("".join(each.content for each in ask())) == An
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("dialect", AGENTS)
 @pytest.mark.slow
+@pytest.mark.full_only("*-False")
 def test_parallel_calls_and_structured_output(project, dialect, stream):
     need_namespaces()
     project.write(f"STREAM = {stream}" + COMMON + AGENTS[dialect], tables=REFUND + SCRIPT)

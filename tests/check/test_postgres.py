@@ -132,6 +132,7 @@ def test_the_databases_clock_is_the_runs(project):
 
 
 @pytest.mark.slow
+@pytest.mark.full_only
 def test_savepoints_and_pruning_give_the_verdicts_of_whole_runs(project):
     source = """
     db.execute("CREATE TABLE IF NOT EXISTS steps (n int)")
@@ -149,6 +150,7 @@ def test_savepoints_and_pruning_give_the_verdicts_of_whole_runs(project):
     assert (result["skipped"]["same_state"] > 0, len(verdicts[1]) > 12) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_table_that_nobody_declared_and_that_is_written_twice_is_no_pass(project):
     source = """db.execute("INSERT INTO credits (ticket) VALUES ('T')"); post(key="k")"""
     result = write(project, source, tables=REFUND).run(at("crash", phase="after"))
@@ -247,6 +249,7 @@ def test_the_server_can_neither_write_outside_nor_connect(system, listener):
     assert (result["verdict"], listener.visits, list(outside.iterdir())) == ("recovered", 0, []), result.doubts
 
 
+@pytest.mark.slow
 def test_a_killed_check_leaves_no_server_and_no_folder(project):
     def find_folder():
         keepers = (pid for pid in processes_marked(str(project.root)) if b"keeper" in read(f"/proc/{pid}/cmdline"))
@@ -271,6 +274,7 @@ def test_a_killed_check_leaves_no_server_and_no_folder(project):
 
 @pytest.mark.parametrize("url", ["os.environ['DATABASE_URL']", "'app.db'"], ids=["postgres", "sqlite"])
 @pytest.mark.slow
+@pytest.mark.full_only("sqlite")
 def test_the_transactional_effect_recovers_from_every_two_faults(project, url, full):
     source = f"""
     import indoubt, psycopg, sqlite3

@@ -112,6 +112,7 @@ def test_a_blind_spot_is_found_and_its_twin_passes(project, name, full):
 
 @pytest.mark.parametrize("name", ["overlapping-ticks", "webhook-race", "langgraph-sync-durability"])
 @pytest.mark.slow
+@pytest.mark.full_only("langgraph-*")
 def test_a_race_is_found_and_replays_every_time_on_busy_cores(project, name, full):
     path, twin = BLIND_SPOTS / name, BLIND_SPOTS / f"{name}-fixed"
     if name.startswith("langgraph"):
@@ -240,6 +241,7 @@ def test_a_kill_after_a_servers_200_brings_no_second_delivery(project):
 @pytest.mark.parametrize("language", IN_EACH_LANGUAGE)
 @pytest.mark.parametrize("is_safe", [0, 1])
 @pytest.mark.slow
+@pytest.mark.full_only("*-node", "*-sh")
 def test_the_reduced_orders_give_the_codes_of_them_all(project, language, is_safe):
     need({"sh": "curl"}.get(language, language))
     project.write(tables=REFUND + MODEL, command=[language, "program"])

@@ -104,6 +104,7 @@ def write_mcp(project, transport, tables="", version=None):
 @pytest.mark.parametrize("version", KNOWN_PROTOCOL_VERSIONS)
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 @pytest.mark.slow
+@pytest.mark.full_only("*-2025-03-26", "*-2025-06-18")
 def test_every_revision_of_mcp_and_a_tool_is_a_write_by_default(project, transport, version):
     result = write_mcp(project, transport, version=version).run({**TOOL_CRASH, "kind": "server_crash"})
     assert result.codes == {"DUPLICATE_EFFECT"}, result.doubts + result.stderr

@@ -138,6 +138,7 @@ def test_rq_takes_back_a_dead_workers_job_or_records_its_failure(project, retry,
 @pytest.mark.parametrize("loop", ["[1]", "iter(int, 1)"], ids=["once", "for ever"])
 @pytest.mark.parametrize("is_safe", [False, True])
 @pytest.mark.slow
+@pytest.mark.full_only("False-for ever", "True-once")
 def test_an_sqs_consumer_that_deletes_first_loses_the_job(project, loop, is_safe):
     source = SQS.replace("SAFE", str(is_safe)).replace("LOOP", loop)
     tables = REFUND + 'service = "shop"\n[services.sqs]\nhost = "sqs.us-east-1.amazonaws.com"'

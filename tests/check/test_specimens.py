@@ -18,6 +18,9 @@ def marks_of(name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in ALL])
+@pytest.mark.full_only(
+    "langchain-*", "langgraph-[eps]*", "*-ticket-key", "pydanticai-*", "http-budget-*", "shell-*-stable-key"
+)
 def test_specimen_gets_its_expected_codes_and_its_golden_histories(project, name):
     expected = expected_of(name)
     if name.startswith(("node", "shell")):
@@ -37,6 +40,7 @@ def test_specimen_gets_its_expected_codes_and_its_golden_histories(project, name
 
 @pytest.mark.parametrize("name", COLD)
 @pytest.mark.slow
+@pytest.mark.full_only("http-[cfg]*")
 def test_cold_agrees_with_the_tuned_path(project, name):
     tuned, cold = (project.check(*words, path=SPECIMENS / name) for words in ([], ["--cold"]))
     assert (tuned["workers"], cold["workers"]) == ("forked", "fresh")

@@ -191,6 +191,7 @@ def test_pydantic_ai_gets_its_approval(tmp_path):
 @pytest.mark.parametrize("contract", ["indoubt.toml", "lookup.toml"])
 @pytest.mark.parametrize("example", ["http", "langgraph", "pydantic-ai", "openai-agents", "mcp"])
 @pytest.mark.slow
+@pytest.mark.full_only("[!h]*-lookup.toml")
 def test_every_run_of_each_example_recovers(project, example, contract, full):
     result = project.check(path=ROOT / "examples" / "ledger" / example / contract, depth=2 if full else 1)
     print(example, contract, result["verdicts"], result["seconds"])

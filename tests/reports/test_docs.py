@@ -40,6 +40,7 @@ def test_the_tutorial_and_then_its_test(tmp_path):
 
 @pytest.mark.parametrize("page", sorted((ROOT / "docs" / "frameworks").iterdir()), ids=lambda page: page.stem)
 @pytest.mark.slow
+@pytest.mark.full_only("langgraph", "openai-agents", "pydantic-ai")
 def test_a_frameworks_commands(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     run_commands(blocks(page, "sh")[0][1], tmp_path)

@@ -18,6 +18,7 @@ def receipt(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.full_only("postgres")
 def test_the_study_on_each_database(location, tmp_path):
     words = ["--db", location] if "://" in location else []
     ran = indoubt("study", "--json", *words, cwd=tmp_path)
