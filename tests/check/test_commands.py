@@ -4,6 +4,7 @@ import pty
 import re
 import shlex
 import subprocess
+from contextlib import suppress
 
 import pytest
 from support import BIN, CRASH_AFTER, ENVIRONMENT, REFUND, ROOT, SPECIMENS, Result, allowing, indoubt, visit
@@ -185,8 +186,10 @@ def test_a_terminal_gets_a_progress_bar(project):
     with subprocess.Popen(command, cwd=project.root, env=variables, stdout=subprocess.PIPE, stderr=terminal) as tester:
         os.close(terminal)
         shown = b""
-        while b"Depth 2" not in shown:
-            shown += os.read(screen, 65536)
+        with suppress(OSError):  # how a terminal ends; a check would block on one that is not read to its end
+            while drawn := os.read(screen, 65536):
+                shown += drawn
+        assert b"Depth 2" in shown
         assert json.loads(tester.stdout.read())["verdict"] == "recovered"
     os.close(screen)
 

@@ -60,6 +60,7 @@ for number, (value, result) in enumerate(zip(payloads, results)):
 """
 
 
+@pytest.mark.slow
 def test_processes_with_other_hash_seeds_replay_every_key_payload_and_result(tmp_path):
     cases = pickle.dumps((draw(shapes.payloads, 400), draw(shapes.results, 400)))
 
