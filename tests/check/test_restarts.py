@@ -4,7 +4,15 @@ import subprocess
 import sys
 
 import pytest
-from support import CRASH_AFTER, PRELUDE, REFUND, Project
+from support import CRASH_AFTER, PRELUDE, REFUND, Project, need
+
+READS_ORDER = "import os\nORDER, PID = os.environ.get('ORDER', 'unset'), os.getpid()"
+
+# Only after a restart, since the clean runs would switch forking off if they saw it make a difference.
+WARM_PRELUDE = f"""{PRELUDE}
+is_restart = os.path.exists("started"); open("started", "w").close()
+is_warm = lambda *libraries: is_restart and all(each.PID != os.getpid() for each in libraries)
+"""
 
 
 def make_environment(folder, python=sys.executable, **libraries):
@@ -63,17 +71,54 @@ def test_randomness_that_a_library_draws_on_import_is_not_shared(project, librar
     assert (result.codes, result["workers"]) == ({"DUPLICATE_EFFECT"}, workers)
 
 
-def test_a_library_sees_variables_that_the_agent_set_before_importing_it(project):
-    python = make_environment(project.root / "venv", vendor="import os\nORDER = os.environ.get('ORDER', 'unset')")
-    source = "os.environ['ORDER'] = 'A-17'\nimport vendor\npost({'order': vendor.ORDER}, key='k')"
-    result = project.write(source, command=[python, "agent.py"]).check()
-    assert (result["verdict"], result["workers"]) == ("recovered", "forked")
-    assert result.events("http.request")[0]["identity"] == {"order": "A-17"}
+def last_payload(project, *faults):
+    result = project.run(*faults, words=["--keep-payloads"])
+    assert result["workers"] == "forked", result["notes"]
+    return result.events("http.request")[-1]["payload"], " ".join(result["notes"])
 
 
-def test_a_thread_that_a_library_starts_on_import_runs_in_every_worker(project):
-    library = "import queue, threading\njobs = queue.Queue()\n"
-    library += "threading.Thread(target=lambda: jobs.get()(), daemon=True).start()"
+def test_a_library_sees_variables_that_the_agent_set_before_importing_it_and_still_loads_once(project):
+    python = make_environment(project.root / "venv", vendor=READS_ORDER, later="import os, vendor\nPID = os.getpid()")
+    source = """
+        was_unset = "ORDER" not in os.environ
+        os.environ["ORDER"] = "A-17"
+        import vendor, later
+        post(key="k")
+        post({"order": vendor.ORDER, "was_unset": was_unset, "is_warm": is_warm(vendor, later)}, path="/seen")
+    """
+    project.write(source, command=[python, "agent.py"], prelude=WARM_PRELUDE)
+    assert last_payload(project, CRASH_AFTER) == ({"order": "A-17", "was_unset": True, "is_warm": True}, "")
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_library_whose_variable_differs_after_a_restart_loads_in_each_worker(project, is_wrapped):
+    python = make_environment(project.root / "venv", vendor=READS_ORDER)
+    choose = "os.environ['ORDER'] = 'again' if os.path.exists('mark') else 'first'"
+    project.file("run.sh", f"[ -e mark ] && export ORDER=again\n{python} agent.py")
+    source = f"{'' if is_wrapped else choose}\nimport vendor\nopen('mark', 'w')\npost(key='k')\n"
+    source += "post({'order': vendor.ORDER}, path='/seen')"
+    project.write(source, command=["sh", "run.sh"] if is_wrapped else [python, "agent.py"])
+    payload, notes = last_payload(project, CRASH_AFTER)
+    assert payload == {"order": "again"}
+    assert "Every worker loads vendor itself" in notes
+    assert "reads ORDER" in notes
+
+
+def test_a_library_that_imports_the_users_code_is_named(project):
+    python = make_environment(project.root / "venv", vendor="import settings")
+    project.file("settings.py", "import os\nPID = os.getpid()")
+    project.write(
+        "import vendor\npost({'order': vendor.settings.PID == os.getpid()}, 'k')", command=[python, "agent.py"]
+    )
+    payload, notes = last_payload(project, CRASH_AFTER)
+    assert payload == {"order": True}
+    assert "loads vendor itself, and what it imports later, because it imports your settings" in notes
+
+
+@pytest.mark.parametrize(("ending", "is_warm"), [("", True), ("started.wait()", False)])
+def test_a_thread_that_a_library_starts_on_import_runs_in_every_worker(project, ending, is_warm):
+    library = "import os, queue, threading\nPID, jobs, started = os.getpid(), queue.Queue(), threading.Event()\n"
+    library += f"threading.Thread(target=lambda: started.set() or jobs.get()(), daemon=True).start()\n{ending}"
     python = make_environment(project.root / "venv", vendor=library)
     source = """
         import threading, vendor
@@ -81,9 +126,54 @@ def test_a_thread_that_a_library_starts_on_import_runs_in_every_worker(project):
         vendor.jobs.put(ran.set)
         assert ran.wait(5)
         post(key="k")
+        post({"is_warm": is_warm(vendor)}, path="/seen")
     """
-    result = project.write(source, command=[python, "agent.py"]).check()
-    assert (result["verdict"], result["workers"]) == ("recovered", "forked")
+    project.write(source, command=[python, "agent.py"], prelude=WARM_PRELUDE)
+    payload, notes = last_payload(project, CRASH_AFTER)
+    assert (payload, "needs a thread" in notes) == ({"is_warm": is_warm}, not is_warm)
+
+
+def test_a_python_that_a_wrapper_starts_is_forked_with_all_that_the_wrapper_gave_it(system):
+    python = make_environment(system.root / "venv", vendor=READS_ORDER)
+    system.file("inner/own/helper.py", "NAME = 'helper'")
+    script = f"""
+        cd inner; umask 027
+        echo typed | ORDER=A-17 PYTHONPATH="own:$PYTHONPATH" {python} ../agent.py word >printed
+        echo "{{\\"code\\": $?, \\"seen\\": $(cat printed)}}" | curl -s --max-time 5 -d @- "$SHOP_URL/seen"
+    """
+    system.file("run.sh", script)
+    source = """
+        import helper, vendor
+        post(key="k")
+        folder = os.path.basename(os.getcwd())
+        print(json.dumps([is_warm(vendor), vendor.ORDER, helper.NAME, input(), sys.argv[1], folder, os.umask(0)]))
+        sys.exit(7)
+    """
+    need("curl")
+    system.write(source, command=["sh", "run.sh"], prelude=WARM_PRELUDE)
+    payload, _ = last_payload(system, CRASH_AFTER)
+    assert payload == {"code": 7, "seen": [True, "A-17", "helper", "typed", "word", "inner", 0o27]}
+
+
+@pytest.mark.parametrize(("signal", "seen"), [("TERM", "handled 3"), ("KILL", "137")])
+def test_a_wrappers_signal_reaches_the_fork(project, signal, seen):
+    script = f"""
+        mkfifo ready; python agent.py & read _ <ready; rm ready
+        kill -{signal} $!; wait $!; code=$?
+        python agent.py $(cat handled) $code
+    """
+    project.file("run.sh", script)
+    source = """
+        import fcntl, signal
+        fcntl.flock(lock := open("lock", "w"), fcntl.LOCK_EX)  # free only once the first is dead
+        if sys.argv[1:]:
+            sys.exit(post({"order": " ".join(sys.argv[1:])}, "k") and 0)
+        signal.signal(signal.SIGTERM, lambda *_: print("handled", file=open("handled", "w"), flush=True) or sys.exit(3))
+        print(file=open("ready", "w"), flush=True)
+        while True: select.select([], [], [])
+    """
+    project.write(source, command=["sh", "run.sh"], prelude=f"import select\n{PRELUDE}")
+    assert last_payload(project)[0] == {"order": seen}
 
 
 def test_the_agent_may_live_in_an_environment_without_indoubt(project):
@@ -98,10 +188,13 @@ def test_the_agent_may_live_in_an_environment_without_indoubt(project):
     assert result["findings"][0]["site"] == "agent.py:7"
 
 
-def test_the_users_own_installed_package_is_never_loaded_ahead(project):
-    source = PRELUDE + "import uuid\nKEY = uuid.uuid4().hex\nif __name__ == '__main__':\n    post(key=KEY)"
-    python = make_environment(project.root / "venv", their_agent=source)
-    result = project.write(command=[python, "-m", "their_agent"]).run(CRASH_AFTER)
+@pytest.mark.parametrize("wrapper", [[], ["env"]])
+def test_the_users_own_installed_package_is_never_loaded_ahead(project, wrapper):
+    source = PRELUDE + "import uuid\nKEY = uuid.uuid4().hex\nif __name__ == '__main__':\n"
+    python = make_environment(
+        project.root / "venv", their_agent=source + "    import their_agent as a; post(key=a.KEY)"
+    )
+    result = project.write(command=[*wrapper, python, "-m", "their_agent"]).run(CRASH_AFTER)
     assert (result.codes, result["workers"]) == ({"DUPLICATE_EFFECT"}, "forked")
 
 

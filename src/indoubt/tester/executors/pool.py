@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
@@ -17,15 +17,15 @@ from indoubt.tester.executors.isolation import candidate_specs, unguarded_spec
 from indoubt.tester.executors.seeding import make_seed
 from indoubt.tester.net.tls import Authority
 from indoubt.tester.probe.orders import Configure
-from indoubt.tester.runner.environment import init_launch, worker_variables
+from indoubt.tester.runner.environment import init_launch, worker_variables, wrappers_variables
 from indoubt.tester.runner.guard_reports import NeedsPrivateLayerError
-from indoubt.tester.runner.notes import PreloadTask
 from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
+from indoubt.tester.runner.preloading import ForkServer, Preloading
 from indoubt.tester.runner.runner import Host, Runner
 from indoubt.tester.runner.setup import Setup
 from indoubt.tester.sandbox.attempts import MovedFolder, PrivateWrite, RefusedWrite
 from indoubt.tester.sandbox.layers import CannotResetError
-from indoubt.tester.sandbox.sandbox import NoFilterError, NoIsolationError, Sandbox
+from indoubt.tester.sandbox.sandbox import NoFilterError, NoIsolationError, Sandbox, StaleForkError
 from indoubt.tester.sandbox.scratch import Scratch
 from indoubt.tester.sandbox.spec import SandboxSpec
 from indoubt.tester.support import need_linux
@@ -36,7 +36,6 @@ MAX_SANDBOXES = 64
 MAX_BYTES_IN_COPIES = 2**30
 _ENTRY_BYTES = 4096
 MAX_NOTED_WRITES = 10
-MAX_PRELOAD_TASKS = 5_000  # an agent that compiles a new pattern in every run must not grow its parent for ever
 
 
 def count_cores() -> int:
@@ -51,9 +50,7 @@ class _SeedingHost:
     authority: Authority | None
     servers: Servers
     seed: Seed | None
-
-    def add_preload_task(self, task: PreloadTask) -> None:
-        pass
+    preloading: Preloading = field(default_factory=Preloading)
 
     def note_sleep(self, sandbox: Sandbox, is_asleep: bool) -> None:
         pass
@@ -66,6 +63,7 @@ class Pool:
         need_linux()
         self.setup = setup
         self.can_fork = setup.can_fork
+        self.preloading = Preloading(ForkServer(setup.program.runtime) if setup.can_fork else None)
         self.outside_writes: dict[PrivateWrite, None] = {}  # the first few of any run
         self._scratch = Scratch()
         self.servers = Servers()
@@ -73,7 +71,6 @@ class Pool:
         self._sandboxes: list[Sandbox] = []
         self._free: list[Sandbox] = []
         self._asleep: set[Sandbox] = set()
-        self._tasks: dict[PreloadTask, None] = {}  # in the order that workers did them
         self._template: Sandbox | None = None
         self._template_lock = threading.Lock()
         self._lock = threading.Lock()
@@ -108,15 +105,19 @@ class Pool:
         first = self._take_sandbox()
         running = self._threads.submit(self._run_anywhere, plan, first)
         follower = None if self._template or not self.can_fork else self._take_sandbox()
-        while self.can_fork and not wait([running], timeout=0.005).done:
-            with self._template_lock:
-                self._warm_unused(follower or self._template)
+        with suppress(StaleForkError):  # the next run meets it again, and sees to it
+            while self.can_fork and not wait([running], timeout=0.005).done:
+                with self._template_lock:
+                    self._warm_unused(follower or self._template)
         outcome = running.result()
         if follower is not None:
             self._free.append(follower)
         elif self.can_fork and first in self._free:
             self._free.remove(first)
             self._discard(first)  # a new copy of the template is quicker than catching up
+        if self.preloading.server is None and self.preloading.behind_wrapper is not None:
+            self.preloading.server, self.can_fork = self.preloading.behind_wrapper, True
+            self._switch_to(replace(self.spec))
         return outcome
 
     def run(self, plan: Plan) -> RunOutcome:
@@ -136,10 +137,6 @@ class Pool:
                 return
             done = wait(running, timeout=0.05, return_when=FIRST_COMPLETED).done
             finished = [(running.pop(future), future.result()) for future in done]
-
-    def add_preload_task(self, task: PreloadTask) -> None:
-        if len(self._tasks) < MAX_PRELOAD_TASKS:
-            self._tasks.setdefault(task)
 
     def note_sleep(self, sandbox: Sandbox, is_asleep: bool) -> None:
         if is_asleep:
@@ -193,9 +190,11 @@ class Pool:
         self._free.append(first)
 
     def _launch(self, spec: SandboxSpec, *, is_template: bool = False) -> Sandbox:
-        sandbox = self._keep(Sandbox(spec, partial(init_launch, self.setup), is_template=is_template))
-        variables = worker_variables(self.setup, sandbox, self.authority)
-        sandbox.send(Configure(variables, self.setup.can_fork))
+        server = self.preloading.server
+        sandbox = self._keep(Sandbox(spec, partial(init_launch, self.setup, server), is_template=is_template))
+        sandbox.variables = worker_variables(self.setup, sandbox, self.authority)
+        own = None if server is None else wrappers_variables(server, sandbox.workspace)
+        sandbox.send(Configure(sandbox.variables, own))
         return sandbox
 
     def _keep(self, sandbox: Sandbox) -> Sandbox:
@@ -232,8 +231,13 @@ class Pool:
             except NoIsolationError:
                 self._switch_to(self.spec.without_overlay_for(write))
 
+    def _stop_preloading(self, stale: StaleForkError) -> None:
+        with self._template_lock:
+            if self.preloading.cut(stale.library, stale.reason):
+                self._switch_to(replace(self.spec))
+
     def _warm(self, sandbox: Sandbox) -> None:
-        if self.can_fork and not sandbox.preload(list(self._tasks)):
+        if self.can_fork and not sandbox.preload(self.preloading.tasks):
             self.can_fork = False
 
     def _warm_unused(self, sandbox: Sandbox | None) -> None:
@@ -245,13 +249,15 @@ class Pool:
 
     def _run_anywhere(self, plan: Plan, sandbox: Sandbox | None = None, host: Host | None = None) -> RunOutcome:
         while True:
-            sandbox = sandbox or self._take_sandbox()
             try:
+                sandbox = sandbox or self._take_sandbox()
                 if plan.forks:
                     self._warm(sandbox)
                 outcome = Runner(host or self, sandbox, replace(plan, forks=plan.forks and self.can_fork)).perform()
             except NeedsPrivateLayerError as needed:
                 self._make_private(needed.write)
+            except StaleForkError as stale:
+                self._stop_preloading(stale)
             except CannotResetError:
                 pass
             else:
@@ -261,6 +267,7 @@ class Pool:
                     self.outside_writes |= {each: None for each in attempts if isinstance(each, PrivateWrite)}
                 return outcome
             finally:
-                self.note_sleep(sandbox, False)
-            self._discard(sandbox)
+                self._asleep.discard(sandbox)
+            if sandbox is not None:
+                self._discard(sandbox)
             sandbox = None

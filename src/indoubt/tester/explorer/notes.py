@@ -23,6 +23,13 @@ def describe_check(report: Report, pool: Pool, baseline: Baseline) -> None:
         report.guard = "seccomp" if pool.spec.has_filter else "unguarded"
     report.workers = "forked" if baseline.plan.forks and pool.can_fork else "fresh"
     report.notes = [*baseline.notes, *_notes_on_files(pool), *_notes_on_clean_run(pool, baseline)]
+    if report.workers == "forked" and pool.preloading.limit is not None:
+        report.notes.append(pool.preloading.limit)
+    elif pool.setup.hands_over and pool.preloading.server is None and baseline.outcome.observations.has_handshake:
+        report.notes.append(
+            "Each worker starts a new interpreter, because its environment is made during the run, or it is started "
+            "in a way that a fork cannot copy. A lasting environment, such as a .venv, makes the check much faster."
+        )
     for finding in report.findings:
         locate_in_code(finding, pool.setup.contract)
     if baseline.can_explore and pool.setup.options.schedule is None:

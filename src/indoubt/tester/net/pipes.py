@@ -10,6 +10,11 @@ from indoubt.tester.net.reactor import Reactor
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 
+def peer_pid(connection: socket.socket) -> int:
+    """Of a Unix socket."""
+    return int(struct.unpack_from("i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
 class Pipe:
     """It owns its descriptors. `on_data` gets b"" once, when the peer has gone."""
 

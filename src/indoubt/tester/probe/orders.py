@@ -54,7 +54,7 @@ class FilterInstalled(NamedTuple):
 @message
 class Configure(NamedTuple):
     variables: dict[str, str]
-    is_fork_server: bool
+    server_variables: dict[str, str] | None  # beyond those, if it is to be a fork server
 
 
 @message
@@ -64,7 +64,7 @@ class Preload(NamedTuple):
 
 @message
 class Preloaded(NamedTuple):
-    is_single_threaded: bool
+    left_a_thread: str | None  # the library that did, after which no fork is safe
 
 
 @message

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 VERSION = 1
 SETTINGS_VARIABLE = "INDOUBT_PROBE"
 BYTECODE_VARIABLE = "INDOUBT_BYTECODE"
+HAND_OVER_VARIABLE = "INDOUBT_HAND_OVER"  # where a Python that a wrapper starts is to ask for a fork
 HELPER_VARIABLE = "INDOUBT_HELPER"  # set in a process that serves the agent, rather than being it
 # In the unused upper half of connect's length, it tells the filter that the probe has checked the address itself.
 # A spare argument would not do: its register would still hold the mark at the next call.
@@ -111,6 +112,20 @@ class Preloadable(NamedTuple):
 
 
 @message
+class NotPreloadable(NamedTuple):
+    library: str
+    reason: str
+
+
+@message
+class StaleFork(NamedTuple):
+    """This worker would have loaded the library otherwise than its parent did, and so ends at once."""
+
+    library: str
+    reason: str
+
+
+@message
 class UndeclaredServer(NamedTuple):
     """The MCP SDK has started a server that the contract does not name."""
 
@@ -170,6 +185,14 @@ class ServerWanted(NamedTuple):
     name: str
     folder: str
     variables: dict[str, str]
+
+
+@message
+class PythonStarted(NamedTuple):
+    """By a wrapper. Its three streams are attached."""
+
+    executable: str
+    path: list[str]
 
 
 # Answers.

@@ -148,8 +148,8 @@ class SandboxInit:
 
     def _configure(self, order: orders.Configure) -> None:
         self._variables = order.variables
-        if order.is_fork_server:
-            os.environ.update(order.variables)
+        if order.server_variables is not None:
+            os.environ.update(order.variables | order.server_variables)
             from .python.warm import ForkServer
 
             self._fork_server = ForkServer()

@@ -7,8 +7,9 @@ from pathlib import Path
 import indoubt.tester.probe
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.net.tls import Authority
-from indoubt.tester.probe.protocol import BYTECODE_VARIABLE, SETTINGS_VARIABLE, Settings, encode
-from indoubt.tester.runner.setup import Setup
+from indoubt.tester.probe.protocol import BYTECODE_VARIABLE, HAND_OVER_VARIABLE, SETTINGS_VARIABLE, Settings, encode
+from indoubt.tester.runner.preloading import SANDBOX_FOLDER, ForkServer
+from indoubt.tester.runner.setup import HAND_OVER_ENDPOINT, Setup
 from indoubt.tester.runner.shims import relay_command, write_shims
 from indoubt.tester.runtimes.generic import Runtime
 from indoubt.tester.sandbox.sandbox import Sandbox
@@ -49,12 +50,18 @@ _BOOT_FOLDER = Path(indoubt.tester.probe.__file__).parent / "boot"
 _FORKED_HASH_SEED = "0"
 
 
-def init_launch(setup: Setup, workspace: Workspace) -> tuple[list[str], dict[str, str]]:
+def init_launch(setup: Setup, server: ForkServer | None, workspace: Workspace) -> tuple[list[str], dict[str, str]]:
     """The interpreter of a sandbox's first process, and its variables."""
     variables = {"PYTHONHASHSEED": _FORKED_HASH_SEED} | _base_variables(setup.contract, workspace)
-    if not setup.can_fork:
+    if server is None:
         variables.pop("PYTHONHOME", None)
-    return (setup.program.runtime if setup.can_fork else Runtime()).init_interpreter, variables
+        return Runtime().init_interpreter, variables
+    own = wrappers_variables(server, workspace)
+    return server.runtime.init_interpreter, variables | own
+
+
+def wrappers_variables(server: ForkServer, workspace: Workspace) -> dict[str, str]:
+    return {name: value.replace(SANDBOX_FOLDER, workspace.seen_folder) for name, value in server.variables.items()}
 
 
 def worker_variables(setup: Setup, sandbox: Sandbox, authority: Authority | None) -> dict[str, str]:
@@ -70,6 +77,8 @@ def worker_variables(setup: Setup, sandbox: Sandbox, authority: Authority | None
     if setup.stdio_servers and not setup.program.runtime.has_probe:
         shims = write_shims(setup.stdio_servers, sandbox)
         variables["PATH"] = f"{shims}{os.pathsep}{variables.get('PATH', os.defpath)}"
+    if setup.hands_over:
+        variables[HAND_OVER_VARIABLE] = f"{workspace.seen_folder}/{HAND_OVER_ENDPOINT}"
     settings = Settings(
         folder=workspace.seen_folder,
         project=str(setup.contract.folder),

@@ -79,7 +79,8 @@ class Launcher:
         command = [first if runtime.has_probe else self._in_view(first), *map(self._in_view, rest)]
         if self._setup.functions:
             command = runtime.hooked_command(self._in_view) or command
-        entry = runtime.fork_entry(self._setup.program.runtime, self._in_view) if self._plan.forks else None
+        forks = self._plan.forks and self._setup.can_fork
+        entry = runtime.fork_entry(self._setup.program.runtime, self._in_view) if forks else None
         is_helper = HELPER_VARIABLE in variables
         order = StartProcess(command, entry, self._variables | variables, self._hash_seed, is_helper, folder)
         return self.processes.start(order, descriptors)

@@ -1,15 +1,13 @@
 """Takes in what the probe reports from inside the workers."""
 
 from collections.abc import Callable
-from typing import Any
 
 from indoubt.common.inputs import suggest
 from indoubt.tester.boundaries.learning import Observations
 from indoubt.tester.probe import protocol
 from indoubt.tester.runner.clock import RunClock
-from indoubt.tester.sandbox.sandbox import Sandbox
-
-PreloadTask = tuple[Any, ...]
+from indoubt.tester.runner.preloading import Preloading
+from indoubt.tester.sandbox.sandbox import Sandbox, StaleForkError
 
 
 class Notes:
@@ -20,12 +18,12 @@ class Notes:
         sandbox: Sandbox,
         clock: RunClock,
         observations: Observations,
-        on_task: Callable[[PreloadTask], None],
+        preloading: Preloading,
         on_problem: Callable[[str, str], None],
     ) -> None:
         self._socket, self._workspace = sandbox.notes, sandbox.workspace
         self._clock, self._observations = clock, observations
-        self._on_task, self._on_problem = on_task, on_problem
+        self._preloading, self._on_problem = preloading, on_problem
         self._sites: dict[int, str] = {}  # by the client's port
 
     def take_site(self, port: int) -> str | None:
@@ -48,7 +46,11 @@ class Notes:
             case protocol.Woke(pipe):
                 self._clock.remove_sleeper(pipe)
             case protocol.Preloadable(task):
-                self._on_task(tuple(task))
+                self._preloading.add(tuple(task))
+            case protocol.NotPreloadable(library, reason):
+                self._preloading.note_limit(library, reason)
+            case protocol.StaleFork(library, reason):
+                raise StaleForkError(library, reason)
             case protocol.Hello(protocol.VERSION):
                 self._observations.has_handshake = True
             case protocol.Hello():

@@ -34,16 +34,18 @@ from indoubt.tester.runner.guard_reports import GuardReports
 from indoubt.tester.runner.idle_handler import IdleHandler
 from indoubt.tester.runner.launcher import Launcher
 from indoubt.tester.runner.limits import MAX_EVENTS, Limits
-from indoubt.tester.runner.notes import Notes, PreloadTask
+from indoubt.tester.runner.notes import Notes
 from indoubt.tester.runner.output import ClaimReader
 from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
+from indoubt.tester.runner.preloading import Preloading
 from indoubt.tester.runner.queue_worker import QueueWorker
 from indoubt.tester.runner.savepoint import Savepoint
-from indoubt.tester.runner.setup import Setup
+from indoubt.tester.runner.setup import HAND_OVER_ENDPOINT, Setup
 from indoubt.tester.runner.switchboard import Switchboard
 from indoubt.tester.runner.worker import WorkerProcess
 from indoubt.tester.runner.worker_processes import WorkerProcesses
 from indoubt.tester.runner.world_state import WorldState, digest_state
+from indoubt.tester.runner.wrapped_python import WrappedPythons
 from indoubt.tester.sandbox.idleness import is_asleep
 from indoubt.tester.sandbox.sandbox import Sandbox
 from indoubt.tester.sandbox.supervisor import Trap
@@ -61,8 +63,7 @@ class Host(Protocol):
     authority: Authority | None
     servers: Servers
     seed: Seed | None
-
-    def add_preload_task(self, task: PreloadTask) -> None: ...
+    preloading: Preloading
 
     def note_sleep(self, sandbox: Sandbox, is_asleep: bool) -> None: ...
 
@@ -91,7 +92,7 @@ class Runner:
         self._observations = observations = Observations()
         self._reactor = Reactor()
         self._launcher = Launcher(setup, plan, self._run_id, sandbox, self._reactor, self._clock.forget_dead_sleepers)
-        self._notes = Notes(sandbox, self._clock, observations, host.add_preload_task, self._report_unserved)
+        self._notes = Notes(sandbox, self._clock, observations, host.preloading, self._report_unserved)
         self._guards = GuardReports(contract, sandbox, self._journal, observations, self._report_unserved)
         self._switchboard = Switchboard(self._dispatch, self._catch_up)
         self._claim_reader = ClaimReader(contract)
@@ -195,6 +196,16 @@ class Runner:
                 for endpoint in needs.endpoints:
                     accept = partial(self._accept, boundary, endpoint.name)
                     self._switchboard.listen(reactor, sandbox.listeners[endpoint.name], accept)
+        if HAND_OVER_ENDPOINT in sandbox.listeners:
+            wrapped = WrappedPythons(
+                sandbox,
+                reactor,
+                self._launcher.processes,
+                self._host.preloading,
+                forks=self._plan.forks,
+                worker_of=lambda accepted: self._workers.behind_connection(accepted).process,
+            )
+            self._switchboard.listen(reactor, sandbox.listeners[HAND_OVER_ENDPOINT], wrapped.accept)
         reactor.watch(sandbox.notes.fileno(), self._notes.drain)
         reactor.watch(sandbox.resolver.fileno(), sandbox.answer_name)
         if sandbox.supervisor is not None:

@@ -13,6 +13,8 @@ from indoubt.tester.net.endpoints import Endpoint
 from indoubt.tester.options import Options
 from indoubt.tester.runtimes.program import Program, resolve_program
 
+HAND_OVER_ENDPOINT = "hand-over"
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -35,7 +37,8 @@ class Setup:
 
     @cached_property
     def endpoints(self) -> tuple[Endpoint, ...]:
-        return tuple(endpoint for needs in self.needs.values() for endpoint in needs.endpoints)
+        own = [Endpoint(HAND_OVER_ENDPOINT, is_for_probe=True)] if self.hands_over else []
+        return (*(endpoint for needs in self.needs.values() for endpoint in needs.endpoints), *own)
 
     @cached_property
     def functions(self) -> list[str]:
@@ -68,6 +71,11 @@ class Setup:
     @property
     def can_fork(self) -> bool:
         return self.program.runtime.can_fork and not self.options.cold
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether a Python that the agent's command starts may let a fork run in its place."""
+        return self.program.runtime.may_be_wrapper and not self.options.cold
 
     @property
     def has_clock(self) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +11,7 @@ from indoubt.tester.boundaries.base import Accepted
 from indoubt.tester.engine import commands, inputs
 from indoubt.tester.engine.journal import Journal
 from indoubt.tester.engine.workers import Workers
+from indoubt.tester.net.pipes import peer_pid
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.runner.launcher import Launcher
@@ -19,7 +19,6 @@ from indoubt.tester.runner.output import Stream
 from indoubt.tester.runner.setup import Setup
 from indoubt.tester.runner.trigger import JobTrigger
 from indoubt.tester.runner.worker import WorkerProcess
-from indoubt.tester.sandbox.idleness import descendants
 from indoubt.tester.sandbox.network_guard import sockets_of
 from indoubt.tester.sandbox.processes import Process
 
@@ -106,15 +105,14 @@ class WorkerProcesses:
 
 
 def _has_thread(process: Process, thread: int) -> bool:
-    return any(os.path.exists(f"/proc/{pid}/task/{thread}") for pid in descendants(process.pid))
+    return any(os.path.exists(f"/proc/{pid}/task/{thread}") for pid in process.list_pids())
 
 
 def _has_connected(process: Process, accepted: Accepted) -> bool:
     connection, port = accepted
     if connection.family == socket.AF_UNIX:
-        (peer,) = struct.unpack_from("i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return _has_thread(process, peer)
-    own = sockets_of(process.pid)
+        return _has_thread(process, peer_pid(connection))
+    own = sockets_of(process.list_pids())
     for table in ("tcp", "tcp6") if own else ():
         with suppress(OSError), open(f"/proc/{process.pid}/net/{table}", "rb") as rows:
             for columns in map(bytes.split, rows):

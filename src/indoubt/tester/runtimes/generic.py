@@ -11,6 +11,7 @@ class Runtime:
 
     has_probe = False  # which gives it the virtual clock, and hooks, from its first line
     can_fork = False
+    may_be_wrapper = True  # of the Python that does the work
 
     @property
     def init_interpreter(self) -> list[str]:
@@ -28,6 +29,9 @@ class Runtime:
 
     def library_versions(self) -> dict[str, str]:
         return {}
+
+    def has_interpreter_of(self, other: Runtime) -> bool:
+        return False
 
     def fork_entry(self, server: Runtime, in_view: Callable[[str], str]) -> dict[str, Any] | None:
         """What a fork of that runtime's server would run in this program's place, if one can."""

@@ -14,6 +14,7 @@ from indoubt.tester.runtimes.generic import Runtime
 PYTHON_NAME = re.compile(r"python(3(\.\d+)?t?)?")
 
 _LAUNCHERS = ("uvicorn", "hypercorn", "gunicorn", "fastapi", "flask", "celery", "rq", "dramatiq", "mcp", "fastmcp")
+_WRAPPERS = ("poetry", "pdm", "pipenv", "hatch", "conda", "dotenv")  # they start another interpreter
 _OPTIONS_WITH_VALUE = ("-W", "-X")
 _SAFE_OPTIONS = re.compile(r"-[bBdOPqsu]+|-[WX].+")
 _TOO_OLD = re.compile(r"python(2(\.\d+)?|3\.[0-8]m?)")
@@ -29,7 +30,8 @@ class PythonRuntime(Runtime):
     entry: dict[str, Any] | None = None  # None if only the interpreter itself can start it
 
     def __post_init__(self) -> None:
-        self.has_probe, self.can_fork = True, self.entry is not None
+        self.may_be_wrapper = self._started_package() in _WRAPPERS
+        self.has_probe, self.can_fork = True, self.entry is not None and not self.may_be_wrapper
 
     @property
     def init_interpreter(self) -> list[str]:
@@ -38,7 +40,7 @@ class PythonRuntime(Runtime):
     @property
     def entry_package(self) -> str | None:
         package = self._started_package()
-        return None if package in _LAUNCHERS else package
+        return None if package in _LAUNCHERS or self.may_be_wrapper else package
 
     @property
     def script(self) -> Path | None:
@@ -48,9 +50,11 @@ class PythonRuntime(Runtime):
         installed = sorted(Path(self.interpreter[0]).parent.parent.glob("lib/python*/site-packages/*.dist-info"))
         return {name: version for name, _, version in (path.stem.rpartition("-") for path in installed)}
 
+    def has_interpreter_of(self, other: Runtime) -> bool:
+        return isinstance(other, PythonRuntime) and other._identity == self._identity
+
     def fork_entry(self, server: Runtime, in_view: Callable[[str], str]) -> dict[str, Any] | None:
-        is_same = isinstance(server, PythonRuntime) and server._identity == self._identity
-        return self._entry_in(in_view) if is_same else None
+        return self._entry_in(in_view) if self.can_fork and self.has_interpreter_of(server) else None
 
     def hooked_command(self, in_view: Callable[[str], str]) -> list[str] | None:
         entry = self._entry_in(in_view)

@@ -119,7 +119,7 @@ class NetworkGuard:
     def _check_loopback(self, host: str, port: int, *, is_datagram: bool) -> int:
         table = "udp" if is_datagram else "tcp"
         inside = _sockets_on_port(f"/proc/{self._init_pid}/net/{table}", port)
-        if inside and inside <= sockets_of(self._init_pid):
+        if inside and inside <= sockets_of(descendants(self._init_pid)):
             return 0
         # A server of the run's own may have yet to start, on a port that is also in use outside.
         if port not in self._spec.own_ports:
@@ -152,17 +152,17 @@ class NetworkGuard:
 
     def _check_abstract(self, name: str) -> int:
         inside = _sockets_named(f"/proc/{self._init_pid}/net/unix", name)
-        if inside & sockets_of(self._init_pid):
+        if inside & sockets_of(descendants(self._init_pid)):
             return 0
         if _sockets_named("/proc/net/unix", name):
             self._report(BlockedAddress(name))
         return errno.ECONNREFUSED
 
 
-def sockets_of(root: int) -> set[int]:
+def sockets_of(pids: list[int]) -> set[int]:
     """The inodes of those that a process and its descendants have open."""
     inodes = set()
-    for pid in descendants(root):
+    for pid in pids:
         with suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):

@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,38 @@ class Process:
     pid: int
     code: int | None = None  # None while it runs
     leftovers: int = 0
+    forks: dict[int, Process] = field(default_factory=dict)  # by the descendant in whose place each runs
+    _on_end: Callable[[int], None] | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.code is not None and all(fork.has_ended for fork in self.forks.values())
+
+    def list_pids(self) -> list[int]:
+        """Its own and those of all that it has started, the topmost first."""
+        pids = descendants(self.pid)
+        for pid in pids:
+            if pid in self.forks:
+                pids += descendants(self.forks[pid].pid)
+        return [pid for pid in pids if pid not in self.forks]
+
+    def when_ended(self, on_end: Callable[[int], None]) -> None:
+        self._on_end = on_end
+        if self.code is not None:
+            on_end(self.code)
+
+    def note_end(self, code: int, leftovers: int) -> None:
+        self.code, self.leftovers = code, leftovers
+        if self._on_end is not None:
+            self._on_end(code)
 
     def send_signal(self, number: int) -> None:
         if self.code is None:
             for send in (os.killpg, os.kill):  # it may have left its own group
                 with suppress(ProcessLookupError):
                     send(self.pid, number)
+        for fork in self.forks.values():
+            fork.send_signal(number)
 
     def send_sigterm(self) -> None:
         with suppress(ProcessLookupError):
@@ -40,7 +66,7 @@ class Process:
 
     def find_sigterm_handler(self) -> int | None:
         """The topmost of its processes that would survive SIGTERM. A wrapper without a handler just dies."""
-        for pid in descendants(self.pid):
+        for pid in self.list_pids():
             with suppress(OSError):
                 masks = _SIGNAL_MASKS.findall(Path(f"/proc/{pid}/status").read_bytes())
                 if any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks):
@@ -75,6 +101,14 @@ class Processes:
         self._receive_buffered()
         return process
 
+    def start_in_place_of(
+        self, placeholder: int, worker: Process, order: orders.StartProcess, descriptors: Sequence[int]
+    ) -> Process:
+        """A fork that counts as part of that worker. To the first process it is a helper, whose end is no worker's."""
+        worker.forks[placeholder] = fork = self.start(order, descriptors)
+        self._helpers.remove(fork.pid)
+        return fork
+
     def is_helpers(self, thread: int) -> bool:
         with suppress(ProcessLookupError):
             return bool(self._helpers) and os.getpgid(thread) in self._helpers
@@ -89,7 +123,7 @@ class Processes:
     def stop(self, *processes: Process) -> None:
         for process in processes:
             process.kill()
-        while any(process.code is None for process in processes):
+        while not all(process.has_ended for process in processes):
             self._receive()
 
     def stop_all(self) -> None:
@@ -121,7 +155,6 @@ class Processes:
             self._note_end(self._sandbox.receive()[0])
 
     def _note_end(self, ended: orders.ProcessEnded) -> None:
-        process = self._running.pop(ended.pid)
-        process.code, process.leftovers = ended.code, ended.leftovers
+        self._running.pop(ended.pid).note_end(ended.code, ended.leftovers)
         self.cpu_seconds += ended.cpu_seconds
         self._on_end()

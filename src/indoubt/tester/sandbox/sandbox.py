@@ -47,6 +47,13 @@ class NoFilterError(Exception):
     """This system cannot trap a process's calls for us."""
 
 
+class StaleForkError(Exception):
+    """A fork would not have this library as a new interpreter does."""
+
+    def __init__(self, library: str, reason: str) -> None:
+        self.library, self.reason = library, reason
+
+
 class Sandbox:
     """With namespaces, one sandbox is a template that runs nothing, and the others are forks of it."""
 
@@ -57,6 +64,8 @@ class Sandbox:
         self.supervisor: Supervisor | None = None
         self.on_file_call: Callable[[Trap], None] | None = None  # for each that the guard allows. It may hold the call
         self.preloaded: int = origin.preloaded if isinstance(origin, Sandbox) else 0
+        self.variables: dict[str, str] = origin.variables if isinstance(origin, Sandbox) else {}  # of its workers
+        self._stale: StaleForkError | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._log: Path = origin._log if isinstance(origin, Sandbox) else self.folder / "init.log"
         self._owned = ExitStack()
@@ -125,7 +134,9 @@ class Sandbox:
         self._names.answer(self.resolver)
 
     def preload(self, tasks: Sequence[Any]) -> bool:
-        """Have the fork server do those of `tasks` that are new to it. False if it is now unsafe to fork."""
+        """Have the fork server do those of `tasks` that are new to it. False if its files cannot be kept."""
+        if self._stale is not None:
+            raise self._stale
         new = list(tasks[self.preloaded :])
         if not new:
             return True
@@ -133,9 +144,12 @@ class Sandbox:
         self.workspace.reset()
         self.send(orders.Preload(new))
         answer, _ = self.receive()
+        if answer.left_a_thread is not None:
+            self._stale = StaleForkError(answer.left_a_thread, "it needs a thread of its own while it loads")
+            raise self._stale
         made = self.workspace.save(MAX_LIBRARY_FILE_BYTES)
         self.workspace.initial = made or []
-        return made is not None and bool(answer.is_single_threaded)
+        return made is not None
 
     def interrupt(self) -> None:
         """From any thread: the first process sees us gone, kills its workers and leaves."""

@@ -12,10 +12,16 @@ def _boot() -> None:
     package.__path__ = [os.path.dirname(here)]
     sys.modules[package.__name__] = package
     if sys.hexversion >= 0x03090000:  # an older Python is held like any other program
+        started = ""
+        if "INDOUBT_HAND_OVER" in os.environ and "INDOUBT_HELPER" not in os.environ:
+            module = __import__("_indoubt_probe.hand_over", fromlist=["*"])
+            started = module.hand_over(os.environ["INDOUBT_HAND_OVER"])
         if folder := os.environ.get("INDOUBT_BYTECODE"):
             __import__("_indoubt_probe.bytecode", fromlist=["*"]).keep_bytecode_in(folder)
         if "INDOUBT_PROBE" in os.environ:
-            __import__("_indoubt_probe.python.install", fromlist=["*"]).install()
+            _, imports, _ = __import__("_indoubt_probe.python.install", fromlist=["*"]).install()
+            if started is not None:
+                imports.begin_worker(started)
 
     ours = sys.modules.pop("sitecustomize")
     try:

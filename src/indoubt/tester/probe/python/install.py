@@ -24,7 +24,7 @@ def install(*, is_worker: bool = True) -> tuple[Link, ImportWatcher, Clock | Non
     link = Link(settings.folder, is_worker=is_worker)
     link.note(Hello(VERSION))
     origins = Origins(settings.entry_packages)
-    _import_from_the_view(settings)
+    import_from_the_view(settings)
     keep_no_bytecode_of_users(origins)
     clock = None
     if settings.has_clock:
@@ -48,7 +48,7 @@ def install(*, is_worker: bool = True) -> tuple[Link, ImportWatcher, Clock | Non
     return link, watcher, clock
 
 
-def _import_from_the_view(settings: Settings) -> None:
+def import_from_the_view(settings: Settings) -> None:
     """An editable install names the project's real folder, where a module could not write beside itself."""
     for index, entry in enumerate(sys.path):
         is_library = entry.startswith((sys.prefix + os.sep, sys.base_prefix + os.sep))

@@ -15,6 +15,10 @@ class Origins:
         self._users_packages = set(entry_packages) | _installed_from_source()
         self._known: dict[str, bool] = {}
 
+    def add_users_package(self, name: str) -> None:
+        self._users_packages.add(name)
+        self._known.clear()
+
     def is_users(self, path: str) -> bool:
         if path not in self._known:
             self._known[path] = self._classify(path)

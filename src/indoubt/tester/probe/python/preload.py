@@ -6,7 +6,6 @@ Each task only fills a cache from a library's own constants, so a parent that do
 from __future__ import annotations
 
 import functools
-import importlib
 import re
 import sys
 from collections.abc import Callable
@@ -20,9 +19,7 @@ _MAX_PATTERN_LENGTH = 10_000
 
 
 def perform(kind: str, *details: Any) -> None:
-    if kind == "import":
-        importlib.import_module(details[0])
-    elif kind == "pattern":
+    if kind == "pattern":
         re.compile(*details)
     elif kind == "model":
         _find(*details).model_rebuild(raise_errors=False)

@@ -15,10 +15,12 @@ import weakref
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ..protocol import VERSION, Hello
+from ..protocol import SETTINGS_VARIABLE, VERSION, Hello, decode
 from . import preload
 from .entry import run_entry, take_folder_off_path
-from .install import install
+from .install import import_from_the_view, install
+from .libraries import Libraries
+from .variables import set_variables
 
 _YOUNG_OBJECTS = 100_000
 
@@ -27,19 +29,27 @@ class ForkServer:
     def __init__(self) -> None:
         self._adds_script_folder = take_folder_off_path()
         self._link, self._watcher, self._clock = install(is_worker=False)
-        self._watcher.reporting = False
+        self._libraries = Libraries(self._link, self._watcher.variables)
+        self._first_variables = dict(os.environ)
         self._generators = _track_generators()
+        self._first_path = list(sys.path)
         gc.disable()
         self.preload([])
 
-    def preload(self, tasks: list[list[Any]]) -> bool:
-        """False if an import left a thread behind, which no fork would have."""
-        for task in tasks:
-            with suppress(BaseException):  # the worker will then do it, and meet the error itself
-                preload.perform(*task)
-        self._preloaded = set(sys.modules) - {"__main__"}
+    def preload(self, tasks: list[list[Any]]) -> str | None:
+        """Stops at a library that leaves a thread behind, which no fork would have, and returns its name."""
+        with self._libraries.all_shown():
+            for kind, *details in tasks:
+                with suppress(BaseException):  # the worker will then do it, and meet the error itself
+                    if kind == "import":
+                        self._libraries.load(*details)
+                    else:
+                        preload.perform(kind, *details)
+                if kind == "import" and _thread._count():
+                    return str(details[0])
+            self._preloaded = set(sys.modules) - {"__main__"}
         gc.freeze()
-        return _thread._count() == 0
+        return None
 
     def move_to_new_sandbox(self) -> None:
         self._link.connect()
@@ -56,8 +66,11 @@ class ForkServer:
             sys.modules["numpy.random"].seed()
         self._link.is_worker = True
         self._link.note(Hello(VERSION))
-        self._watcher.begin_worker()
-        os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
+        if "path" in entry:
+            self._take_place_of_wrapped(entry, variables)
+        else:
+            set_variables(variables)
+        self._watcher.begin_worker(entry.get("package", ""))
         try:
             run_entry(entry, adds_folder=self._adds_script_folder)
             code = 0
@@ -68,6 +81,16 @@ class ForkServer:
             code = 1
         _finish(self._preloaded)
         os._exit(code)
+
+    def _take_place_of_wrapped(self, entry: dict[str, Any], variables: dict[str, str]) -> None:
+        first = self._first_variables
+        names = (first.keys() | variables.keys()) - {"PYTHONHASHSEED"}
+        changed = {name: variables.get(name) for name in names if variables.get(name) != first.get(name)}
+        self._libraries.check_unread(changed)
+        set_variables(changed)
+        os.umask(entry["umask"])
+        sys.path[:] = [*entry["path"], *(added for added in sys.path if added not in self._first_path)]
+        import_from_the_view(decode(variables[SETTINGS_VARIABLE]))
 
 
 def _track_generators() -> weakref.WeakSet[random.Random]:
