@@ -115,6 +115,7 @@ def _base_variables(contract: Contract, workspace: Workspace) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # or the new HOME would hide `pip install --user`
         "PYTHONUNBUFFERED": "1",  # a claim is judged as of when it is printed
         BYTECODE_VARIABLE: workspace.bytecode_folder,
+        "NODE_COMPILE_CACHE": f"{workspace.bytecode_folder}/node",
         "OPENAI_API_KEY": "sk-indoubt-stand-in",
         "ANTHROPIC_API_KEY": "sk-ant-indoubt-stand-in",
     }

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from indoubt.tester.boundaries.base import Boundary
@@ -9,6 +11,7 @@ from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runner.clock import RunClock
+from indoubt.tester.runner.native_clock import NativeClock
 from indoubt.tester.sandbox.idleness import Snapshot, count_runs, is_asleep, take_snapshot
 
 REAL_WAIT_SECONDS = 10.0
@@ -38,6 +41,7 @@ class IdleHandler:
         self,
         reactor: Reactor,
         clock: RunClock,
+        native: NativeClock,
         engine: Engine,
         init_pid: int,
         *,
@@ -50,7 +54,7 @@ class IdleHandler:
         on_sleep: Callable[[bool], None],
     ) -> None:
         self._reactor = reactor
-        self._clock = clock
+        self._clock, self._native = clock, native
         self._engine = engine
         self._dispatch = dispatch
         self._init_pid = init_pid
@@ -78,8 +82,10 @@ class IdleHandler:
         if workers.turn != self._turn:
             self._turn, self._wait = workers.turn, None
             self._clock.remove_timer(_TURN)
+            self._native.stamp_files()
         waking, due = self._clock.first_waking(), self._next_due(deadline)
         may_skip = (waking is not None and self.jumps) or (bool(self._engine.withheld) and self._proves)
+        may_skip = may_skip or self._native.can_jump
         seconds = self._look_seconds if may_skip or workers.is_other_ready else _LAST_LOOK_SECONDS
         was_busy = self._reactor.poll(seconds if due is None else min(seconds, max(0, due - self._clock.now())))
         if self._engine.has_timers:
@@ -94,6 +100,9 @@ class IdleHandler:
         if workers.is_other_ready and not self._keeps_turn():
             return False
         self._cut_off_real_waits()
+        if self._native.can_jump:
+            self._skip_native_wait(deadline)
+            return False
         waking, due = self._clock.first_waking(), self._next_due(deadline)
         if not self._proves or (waking is not None and not self.jumps) or not (snapshot := self._find_idleness()):
             self._idle_since = None
@@ -108,6 +117,19 @@ class IdleHandler:
         self._clock.wake_due()
         self._look_seconds = _FIRST_LOOK_SECONDS
         return False
+
+    def _skip_native_wait(self, deadline: float | None) -> None:
+        """What follows is what real time would bring, so no wait counts as endless."""
+        if (snapshot := self._look_twice(partial(take_snapshot, takes_timed=True))) is None:
+            return
+        cut_offs = (since + REAL_WAIT_SECONDS for since in self._engine.withheld.values())
+        with suppress(OSError):  # a process has been killed meanwhile
+            times = [self._native.first_waking(snapshot.timed_waits), self._next_due(deadline), *cut_offs]
+            if (due := min((time for time in times if time is not None), default=None)) is not None:
+                self._native.jump(due - self._clock.now() + 1e-4)
+                self._dispatch(inputs.TimePassed())
+                self._clock.wake_due()
+                self._look_seconds = _FIRST_LOOK_SECONDS
 
     def _next_due(self, deadline: float | None) -> float | None:
         times = (self._clock.first_waking(), self._engine.next_settling(), deadline)

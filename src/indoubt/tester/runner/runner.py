@@ -34,6 +34,7 @@ from indoubt.tester.runner.guard_reports import GuardReports
 from indoubt.tester.runner.idle_handler import IdleHandler
 from indoubt.tester.runner.launcher import Launcher
 from indoubt.tester.runner.limits import MAX_EVENTS, Limits
+from indoubt.tester.runner.native_clock import NativeClock
 from indoubt.tester.runner.notes import Notes
 from indoubt.tester.runner.output import ClaimReader
 from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
@@ -107,6 +108,7 @@ class Runner:
             on_lines=self._take_claims,
             dispatch=self._dispatch,
         )
+        self._native = NativeClock(sandbox, self._clock, self._skips_native_waits)
         self._needs_worker = True
         self._has_lost_machine = False
         self._end: RunEnd | None = None
@@ -214,12 +216,15 @@ class Runner:
             CATALOG[each.kind].also == "loses_unsynced" for each in self._plan.schedule.faults
         )
         sandbox.on_file_call = self._take_file_call
-        cleanup.callback(setattr, sandbox, "on_file_call", None)
+        sandbox.on_clock_call = self._native.take
+        for name in ("on_file_call", "on_clock_call"):
+            cleanup.callback(setattr, sandbox, name, None)
         # A reply that an allowed host owes would look like idleness.
         proves = not self._setup.options.cold and not self._contract.network.allow
         self._idle = IdleHandler(
             reactor,
             self._clock,
+            self._native,
             self._engine,
             sandbox.init_pid,
             jumps=self._plan.jumps and proves,
@@ -230,6 +235,11 @@ class Runner:
             dispatch=self._dispatch,
             on_sleep=partial(self._host.note_sleep, sandbox),
         )
+
+    def _skips_native_waits(self) -> bool:
+        """A Python behind a wrapper has a clock of its own."""
+        is_possible = self._plan.jumps and self._setup.has_native_clock and self._sandbox.supervisor is not None
+        return is_possible and not self._observations.has_handshake and not self._queue.is_idle
 
     def _close_processes(self) -> None:
         self._launcher.close()
@@ -359,6 +369,7 @@ class Runner:
                 self._dispatch(inputs.WorkerSaid(worker, said))
 
     def _start_worker(self, order: commands.StartWorker) -> None:
+        self._native.stamp_files()
         if order.backs_off and (self._setup.has_clock or age_files(self._sandbox.workspace)):
             order = replace(order, pause=order.pause + BACKOFF_SECONDS)
         if order.copy_of is None and self._workers.by_name:

@@ -12,6 +12,7 @@ from indoubt.tester.contract.model import Contract
 from indoubt.tester.net.endpoints import Endpoint
 from indoubt.tester.options import Options
 from indoubt.tester.runtimes.program import Program, resolve_program
+from indoubt.tester.sandbox.clock_readings import can_trap_readings
 
 HAND_OVER_ENDPOINT = "hand-over"
 
@@ -81,6 +82,12 @@ class Setup:
     def has_clock(self) -> bool:
         """Whether the agent's own waits and readings of the time are surely on the virtual clock."""
         return self.program.runtime.has_probe and not self.options.cold
+
+    @property
+    def has_native_clock(self) -> bool:
+        """Whether its waits may be skipped from outside. A database would not know of that."""
+        is_alone = not (self.has_storage or self.contract.network.allow)
+        return is_alone and not (self.program.runtime.has_probe or self.options.cold) and can_trap_readings()
 
     def resolve(self, words: list[str]) -> Program:
         key = tuple(words)

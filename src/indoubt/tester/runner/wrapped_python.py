@@ -15,6 +15,7 @@ from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.probe.orders import Channel, StartProcess
 from indoubt.tester.runner.preloading import SANDBOX_FOLDER, ForkServer, Preloading
 from indoubt.tester.runtimes.python import python_runtime
+from indoubt.tester.sandbox.idleness import is_python
 from indoubt.tester.sandbox.processes import Process, Processes
 from indoubt.tester.sandbox.sandbox import Sandbox
 
@@ -103,7 +104,7 @@ class WrappedPythons:
 
     def _has_python_parent(self, status: str) -> bool:
         parent = int(_field(status, "PPid"))
-        return parent != self._sandbox.init_pid and Path(f"/proc/{parent}/exe").readlink().name.startswith("python")
+        return parent != self._sandbox.init_pid and is_python(parent)
 
 
 def _read_words(path: str) -> list[str]:

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from indoubt.tester.sandbox.timed_waits import TimedWait
+
 # Each system call that can block without a time limit, with the position of its timeout argument, if it has one.
 _POINTER, _MILLISECONDS = "pointer", "milliseconds"
 _TIMEOUTS = {
@@ -48,12 +50,13 @@ _CALL_NAMES = {
 class Snapshot:
     run_counts: list[bytes]
     waiting_for_input: set[int]  # the processes that wait for more than a child's exit
+    timed_waits: list[TimedWait]
 
     def has_no_hidden_timer(self) -> bool:
         """Other programs may be waiting on a timer that looks like input: `timeout`'s signal, or a timerfd."""
         try:
             return all(
-                os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+                is_python(pid)
                 and not any("timerfd" in os.readlink(entry.path) for entry in list(os.scandir(f"/proc/{pid}/fd")))
                 for pid in self.waiting_for_input
             )
@@ -61,20 +64,31 @@ class Snapshot:
             return False
 
 
-def take_snapshot(init_pid: int, held: Collection[int] = ()) -> Snapshot | None:
-    """`held` are the threads whose trapped calls wait for us."""
-    snapshot = Snapshot([], set())
+def is_python(pid: int) -> bool:
+    return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+
+
+def take_snapshot(init_pid: int, held: Collection[int] = (), *, takes_timed: bool = False) -> Snapshot | None:
+    """`held` are the threads whose trapped calls wait for us. With `takes_timed`, a wait may have a timeout."""
+    snapshot = Snapshot([], set(), [])
     try:
         for pid, thread, state in _threads(init_pid, held):
             if state != b"S":
                 return None
             number, *arguments = _read(f"{thread}/syscall").split()
             call = _CALL_NAMES.get(number)
+            run_count = _read(f"{thread}/schedstat")
             if call is None or (call in _TIMEOUTS and not _is_untimed(arguments, *_TIMEOUTS[call])):
-                return None
+                if not takes_timed or is_python(pid):
+                    return None
+                values = tuple(int(each, 16) for each in arguments[:6])
+                wait = TimedWait(int(os.path.basename(thread)), run_count, int(number), values)
+                if not wait.is_known:
+                    return None
+                snapshot.timed_waits.append(wait)
             if call != "child":
                 snapshot.waiting_for_input.add(pid)
-            snapshot.run_counts.append(_read(f"{thread}/schedstat"))
+            snapshot.run_counts.append(run_count)
     except OSError, ValueError:
         return None
     return snapshot

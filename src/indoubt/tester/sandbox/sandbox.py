@@ -63,6 +63,7 @@ class Sandbox:
         self.attempts: dict[Attempt, None] = {}  # in order, until the runner takes them
         self.supervisor: Supervisor | None = None
         self.on_file_call: Callable[[Trap], None] | None = None  # for each that the guard allows. It may hold the call
+        self.on_clock_call: Callable[[Trap], None] | None = None
         self.preloaded: int = origin.preloaded if isinstance(origin, Sandbox) else 0
         self.variables: dict[str, str] = origin.variables if isinstance(origin, Sandbox) else {}  # of its workers
         self._stale: StaleForkError | None = None
@@ -272,6 +273,10 @@ class Sandbox:
         def decide(trap: Trap) -> int:
             if trap.name in syscalls.NETWORK_CALLS:
                 return network.decide(trap)
+            if trap.name in syscalls.CLOCK_CALLS:
+                if self.on_clock_call is not None:
+                    self.on_clock_call(trap)
+                return 0
             error = 0 if trap.name in syscalls.DESCRIPTOR_CALLS else files.decide(trap)
             if not error and trap.result is None and self.on_file_call is not None:
                 self.on_file_call(trap)

@@ -1,4 +1,4 @@
-"""The system calls that can change or lock a file, or reach an address, and the seccomp program that traps them."""
+"""The system calls that concern files, addresses and the clock, and the seccomp program that traps them."""
 
 import errno
 import os
@@ -81,6 +81,16 @@ _LOOKING = {
 }
 _ADDRESSING = {"connect": (42, 203), "bind": (49, 200), "sendmsg": (46, 211), "sendmmsg": (307, 269)}
 _MAYBE_ADDRESSING = {"sendto": (44, 206), "recvfrom": (45, 207)}
+# For the clock of programs without a probe, which only x86-64 has.
+_READING_CLOCK = {"clock_gettime": (228, None), "gettimeofday": (96, None), "time": (201, None)}
+_SETTING_TIMER = {
+    "alarm": (37, None),
+    "setitimer": (38, None),
+    "timer_create": (222, None),
+    "timerfd_create": (283, None),
+}
+_SETTING_OPTION = {"setsockopt": (54, None)}
+_STARTING = {"arch_prctl": (158, None)}  # every program makes this call before it can read a clock
 # Other ways to do the same things. Programs take these for missing, and fall back on those above.
 _MISSING = {
     "openat2": (437, 437),
@@ -97,12 +107,16 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 FILLING_CALLS, SYNCING_CALLS = frozenset(_FILLING), frozenset(_SYNCING)
 DESCRIPTOR_CALLS = frozenset({*_FILLING, *_SYNCING, *_LOCKING, *_CONTROLLING})
 NETWORK_CALLS = frozenset({*_ADDRESSING, *_MAYBE_ADDRESSING})
+CLOCK_CALLS = frozenset({*_READING_CLOCK, *_SETTING_TIMER, *_SETTING_OPTION, *_STARTING})
+(PROGRAM_START,) = _STARTING
+CLOCK_MARK = 0x1D0B7C10  # as the third argument of a reading, which has two at most
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _TRAP, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _OTHER_CONVENTION = 0x40000000
 _SOCKET_FILES = 1  # AF_UNIX
+_RECEIVE_TIMEOUTS = (20, 66)  # SO_RCVTIMEO, old and new
 _LOCK_COMMANDS = (6, 7, 37, 38)  # F_SETLK and F_SETLKW, and the same for an open file description
 
 _Step = tuple[int, int, int, int]  # the operation, how many steps to skip if true and if false, and the operand
@@ -125,10 +139,15 @@ NAMES = {
         _LOOKING,
         _ADDRESSING,
         _MAYBE_ADDRESSING,
+        _READING_CLOCK,
+        _SETTING_TIMER,
+        _SETTING_OPTION,
+        _STARTING,
     )
     for name, number in _numbers(table).items()
 }
 SECCOMP_CALL = _numbers(_SECCOMP).get("seccomp")
+CLOCK_READINGS = _numbers(_READING_CLOCK)
 CONNECT_CALL = _numbers(_ADDRESSING).get("connect")
 
 
@@ -142,7 +161,11 @@ def build_filter(*, traps_reads: bool) -> bytes:
         (_RETURN, 0, 0, _TRAP),
     ]
     steps += _trap_if_one_of(_numbers(_CONTROLLING)["fcntl"], 1, _LOCK_COMMANDS)
-    always = _numbers(_CHANGING | _FILLING | _SYNCING | _LOCKING | _ADDRESSING)
+    for number in CLOCK_READINGS.values():
+        steps += _trap_if_one_of(number, 2, (CLOCK_MARK,))
+    for number in _numbers(_SETTING_OPTION).values():
+        steps += _trap_if_one_of(number, 2, _RECEIVE_TIMEOUTS)
+    always = _numbers(_CHANGING | _FILLING | _SYNCING | _LOCKING | _ADDRESSING | _SETTING_TIMER | _STARTING)
     if traps_reads:
         always |= _numbers(_OPENING) | _numbers(_LOOKING)
     else:

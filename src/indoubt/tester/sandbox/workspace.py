@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -99,14 +99,18 @@ class Workspace:
             self.note_write(f"{self.workdir}/{path.relative_to(view)}")
         return found
 
-    def changed_project_files(self) -> list[str]:
-        """Those that the project had already, relative to it."""
+    def list_changes(self) -> list[tuple[str, os.stat_result]]:
+        """Without what was deleted."""
         with suppress(OSError, CannotResetError):
             changes = ((layer.seen + name, status) for layer in self._layers for name, status in layer.find_changes())
-            files = (path for path, status in changes if status is not None and stat.S_ISREG(status.st_mode))
-            own = (self.real_path(path) for path in files if path.startswith(self.workdir + os.sep))
-            return sorted(self.describe(path) for path in own if os.path.isfile(path) and os.path.getsize(path))
+            return [(path, status) for path, status in changes if status is not None]
         return []
+
+    def changed_project_files(self) -> list[str]:
+        """Those that the project had already, relative to it."""
+        files = (path for path, status in self.list_changes() if stat.S_ISREG(status.st_mode))
+        own = (self.real_path(path) for path in files if path.startswith(self.workdir + os.sep))
+        return sorted(self.describe(path) for path in own if os.path.isfile(path) and os.path.getsize(path))
 
     def reset(
         self, saved: list[SavedFile] | None = None, hidden: Iterable[str] = (), seeded: Iterable[SavedFile] = ()
@@ -127,12 +131,14 @@ class Workspace:
             name = self.describe(str(error.filename).removeprefix(self._sandbox_root))
             raise CannotStartError(f"its files could not be set up: {name}: {error.strerror}") from None
 
-    def save(self, room_bytes: int = MAX_SAVED_BYTES) -> list[SavedFile] | None:
+    def save(self, room_bytes: int = MAX_SAVED_BYTES, keeps: Callable[[str], object] = bool) -> list[SavedFile] | None:
         """None if the changes cannot be made again exactly as they are."""
         saved = []
         try:
             for layer in self._layers:
                 for name, status in layer.find_changes():
+                    if not keeps(layer.seen + name):
+                        continue
                     if status is None:
                         saved.append(SavedFile(layer.seen + name))
                     elif stat.S_ISDIR(status.st_mode):
