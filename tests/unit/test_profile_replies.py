@@ -58,7 +58,7 @@ def serve(profile):
         )
         path = re.sub(r"\{(\w+)\+?\}", lambda part: parts.get(part[1], "x"), path)
         data = b"" if method == "GET" else json.dumps(body).encode()
-        call = stand_in.open(Request(method, path, {"host": "api.test"} | (headers or {}), data, 0), None)
+        call = stand_in.open(Request(method, path, {"host": "api.test"} | (headers or {}), data), None)
         context.journal.record(call.event, "worker")
         return stand_in.answer(call).response
 

@@ -145,6 +145,7 @@ class Report(Struct, kw_only=True):
     depth: int = 0
     left_out: int = 0  # known schedules that `--max-runs` had no room for
     skipped: dict[Skip, int] = {}  # schedules that were pruned, by the reason
+    derived_runs: int = 0  # in which a recorded life was played in place of a worker
     shard: str | None = None
     not_covered: int = 0  # explored schedules with a fault that never fired
     covered: list[str] = []  # the kinds of fault that were tried, in words

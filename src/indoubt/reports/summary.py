@@ -39,6 +39,11 @@ def coverage_lines(report: Report) -> list[str]:
         gaps.append(f"{count(report.not_covered, 'schedule')} with a fault that found nothing to strike")
     if gaps:
         lines.append(f"Not covered: {'; '.join(gaps)}.")
+    if report.derived_runs:
+        lines.append(
+            f"Derived: in {count(report.derived_runs, 'run')}, a recording stood in for a worker that would have met "
+            "the same replies. Every finding was replayed with real workers."
+        )
     return [*skips(report), *map(one_line, lines)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Fault
@@ -19,6 +19,7 @@ from indoubt.tester.engine.journal import Journal
 from indoubt.tester.errors import UnservedError
 from indoubt.tester.faults import CallType, Sees
 from indoubt.tester.net.endpoints import Endpoint
+from indoubt.tester.net.http_server import Client, Request
 from indoubt.tester.net.pipes import Pipe
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runtimes.program import Program
@@ -32,6 +33,11 @@ NEEDS_RECALL = {"needs_recall": True}
 
 Accepted = tuple[socket.socket, int]  # with the client's port
 Done = Callable[[Answer | None], None]
+
+
+class HttpHandler(NamedTuple):
+    service: str
+    on_request: Callable[[Client, Request], None]
 
 
 class Caller(Protocol):
@@ -197,6 +203,10 @@ class Boundary:
 
     def __init__(self, context: RunContext, state: Any) -> None:
         self.context = context
+
+    def http_handler(self, endpoint: str) -> HttpHandler | None:
+        """For an endpoint that needs only each request, and not its connection. A recorded worker can call that."""
+        return None
 
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe | None:
         """A pipe that it returns is cut when the worker ends."""

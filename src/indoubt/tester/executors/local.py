@@ -1,14 +1,17 @@
 """Where schedules become results: here, on a cluster, or from what an interrupted check wrote down."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+import msgspec
 from msgspec import Struct
 
 from indoubt.history.events import AnyEvent
-from indoubt.history.schedule import Fingerprint, Schedule
+from indoubt.history.schedule import Fault, Fingerprint, Schedule
 from indoubt.tester.executors.pool import Pool
+from indoubt.tester.faults import CATALOG
 from indoubt.tester.runner.plan import Plan, RunOutcome
 from indoubt.tester.runner.savepoint import Savepoint, latest_for
 
@@ -21,11 +24,12 @@ class Result(Struct):
     events: list[AnyEvent]
     run_id: str
     states: list[tuple[int, str]]  # between workers: how many events came before, and a digest of files and world
+    is_derived: bool = False
 
     @classmethod
     def of(cls, outcome: RunOutcome) -> Result:
         states = [(len(point.events), point.state) for point in outcome.savepoints if point.state]
-        return cls(outcome.events, outcome.run_id, states)
+        return cls(outcome.events, outcome.run_id, states, outcome.is_derived)
 
 
 class Runs(Protocol):
@@ -44,7 +48,9 @@ class LocalRuns:
         least = min((len(schedule.faults) for schedule in schedules), default=0) - 1
         self._savepoints = {parent: points for parent, points in self._savepoints.items() if len(parent) >= least}
         room = MAX_SAVEPOINT_BYTES
-        for position, outcome in self._pool.map(self._plan_for(schedule, saves) for schedule in schedules):
+        order = range(len(schedules)) if self._plan.lives is None else _put_twins_apart(schedules)
+        for index, outcome in self._pool.map(self._plan_for(schedules[position], saves) for position in order):
+            position = order[index]
             room -= sum(savepoint.size for savepoint in outcome.savepoints)
             if saves and room > 0:
                 self._savepoints[schedules[position].fingerprint()] = outcome.savepoints
@@ -54,3 +60,20 @@ class LocalRuns:
         parent = Schedule(schedule.seed, schedule.faults[:-1])
         resume = latest_for(schedule, self._savepoints.get(parent.fingerprint(), ()))
         return replace(self._plan, schedule=schedule, resume=resume, saves=saves)
+
+
+def _put_twins_apart(schedules: Sequence[Schedule]) -> list[int]:
+    """Of those that may look the same from inside, one goes ahead, so that the others find its life recorded."""
+    seen: Counter[bytes] = Counter()
+    turns = []
+    for schedule in schedules:
+        view = msgspec.json.encode([_as_seen(fault) for fault in schedule.faults])
+        is_kill = any(CATALOG[fault.kind].worker == "dies" for fault in schedule.faults[-1:])
+        turns.append(seen[view] + is_kill)  # a kill can be cut from any longer life
+        seen[view] += 1
+    return sorted(range(len(schedules)), key=turns.__getitem__)
+
+
+def _as_seen(fault: Fault) -> object:
+    entry = CATALOG[fault.kind]
+    return msgspec.structs.replace(fault, kind="crash", phase=None), entry.sees, entry.worker

@@ -17,6 +17,7 @@ from indoubt.tester.executors.isolation import candidate_specs, unguarded_spec
 from indoubt.tester.executors.seeding import make_seed
 from indoubt.tester.net.tls import Authority
 from indoubt.tester.probe.orders import Configure
+from indoubt.tester.runner.derivation import StartAgainError
 from indoubt.tester.runner.environment import init_launch, worker_variables, wrappers_variables
 from indoubt.tester.runner.guard_reports import NeedsPrivateLayerError
 from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
@@ -36,6 +37,7 @@ MAX_SANDBOXES = 64
 MAX_BYTES_IN_COPIES = 2**30
 _ENTRY_BYTES = 4096
 MAX_NOTED_WRITES = 10
+MAX_PLAYS = 12  # of one run, each with other recorded lives
 
 
 def count_cores() -> int:
@@ -248,12 +250,18 @@ class Pool:
             self.can_fork = False
 
     def _run_anywhere(self, plan: Plan, sandbox: Sandbox | None = None, host: Host | None = None) -> RunOutcome:
+        plays = 0
         while True:
             try:
                 sandbox = sandbox or self._take_sandbox()
                 if plan.forks:
                     self._warm(sandbox)
                 outcome = Runner(host or self, sandbox, replace(plan, forks=plan.forks and self.can_fork)).perform()
+            except StartAgainError as again:
+                plays += 1
+                lives = plan.lives if plays < MAX_PLAYS else None
+                plan = replace(plan, chosen_lives=again.chosen_lives, lives=lives)
+                continue
             except NeedsPrivateLayerError as needed:
                 self._make_private(needed.write)
             except StaleForkError as stale:

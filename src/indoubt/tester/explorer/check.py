@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from indoubt.common.inputs import InputError, suggest
 from indoubt.history.events import AnyEvent
 from indoubt.history.record import History, Terms
 from indoubt.history.report import WORST_FIRST, Grade, Report
-from indoubt.history.schedule import Schedule
+from indoubt.history.schedule import Fingerprint, Schedule
 from indoubt.history.timeline import compare_timelines
 from indoubt.tester.contract.model import Contract
 from indoubt.tester.errors import CannotStartError
@@ -25,10 +26,11 @@ from indoubt.tester.executors.pool import Pool
 from indoubt.tester.executors.resumable import ResumableRuns
 from indoubt.tester.explorer.baseline import Baseline, learn_baseline
 from indoubt.tester.explorer.coverage import describe_file_limit
+from indoubt.tester.explorer.derived import plan_exploration
 from indoubt.tester.explorer.exploration import Exploration, Progress
 from indoubt.tester.explorer.notes import describe_check
 from indoubt.tester.explorer.provenance import describe_agent
-from indoubt.tester.explorer.shrink import mark_flaky, shrink
+from indoubt.tester.explorer.shrink import replay, shrink
 from indoubt.tester.explorer.tally import Tally
 from indoubt.tester.options import Options
 from indoubt.tester.runner.setup import Setup
@@ -93,30 +95,20 @@ class _Check:
     def perform(self) -> Report:
         baseline, options = self._baseline, self._options
         history = self._history(baseline.history.schedule, baseline.history.events, baseline.outcome.run_id, False)
-        timelines_equal = None
-        exploration = Exploration(self._pool, baseline, self._tally, self._history, self._progress)
-        if options.schedule is not None and baseline.can_explore:
-            history, timelines_equal = self._run_written(options.schedule)
-        else:
+        if not baseline.can_explore:
             self._tally.add(history, grade(history))
-            if baseline.can_explore:
-                exploration.perform(self._open_runs())
-                if doubt := describe_file_limit(baseline):
-                    self._tally.add_doubt(doubt)
-        report = self._tally.report()
-        if baseline.can_explore and not options.is_replay:
-            report.findings = [shrink(finding, self._run_all, exploration.tried) for finding in report.findings]
-            mark_flaky(report.findings, self._run_all)
+            report = self._tally.report()
+        elif options.schedule is not None:
+            history, timelines_equal = self._run_written(options.schedule)
+            report = self._confirm(self._tally.report(), set())
+            report.timelines_equal = timelines_equal
+        else:
+            report = self._explore(history, derives=options.prune != "none")
         if self._resumable is not None:
             self._resumable.finish()
             if self._resumable.note is not None:
                 baseline.notes.append(self._resumable.note)
-        report.history, report.timelines_equal = history, timelines_equal
-        report.depth, report.left_out, report.skipped = (
-            exploration.depth,
-            exploration.left_out,
-            dict(exploration.skipped),
-        )
+        report.history = history
         report.shard = options.shard and f"{options.shard[0]}/{options.shard[1]}"
         describe_check(report, self._pool, baseline)
         return report
@@ -129,9 +121,31 @@ class _Check:
         describe_check(report, self._pool, self._baseline)
         return report
 
-    def _open_runs(self) -> Runs:
+    def _explore(self, clean: History, *, derives: bool) -> Report:
+        baseline, notes = self._baseline, list(self._baseline.notes)
+        self._tally.add(clean, grade(clean))
+        exploration = Exploration(self._pool, baseline, self._tally, self._history, self._progress)
+        exploration.perform(self._open_runs(derives=derives))
+        if doubt := describe_file_limit(baseline):
+            self._tally.add_doubt(doubt)
+        report = self._confirm(self._tally.report(), exploration.tried)
+        if difference := exploration.derived.find_difference(report.findings, self._run_all):
+            baseline.notes[:] = [*notes, f"Every worker ran for real, because a derived run {difference}."]
+            self._tally = Tally()
+            return self._explore(clean, derives=False)
+        report.depth, report.left_out = exploration.depth, exploration.left_out
+        report.skipped, report.derived_runs = dict(exploration.skipped), exploration.derived.count
+        return report
+
+    def _confirm(self, report: Report, tried: set[Fingerprint]) -> Report:
+        if not self._options.is_replay:
+            smallest = [shrink(finding, self._run_all, tried) for finding in report.findings]
+            report.findings = replay(smallest, partial(self._run_all, finds_sites=True))
+        return report
+
+    def _open_runs(self, *, derives: bool) -> Runs:
         options, baseline, setup = self._options, self._baseline, self._pool.setup
-        runs: Runs = LocalRuns(self._pool, baseline.plan)
+        runs: Runs = LocalRuns(self._pool, plan_exploration(self._pool, baseline, derives=derives))
         if self._client:
             sources = [Path(os.path.normpath(setup.contract.folder / name)) for name in self._provenance.sources]
             runs = self._stack.enter_context(
@@ -140,15 +154,17 @@ class _Check:
         if options.progress_file is None:
             return runs
         plan, ways = baseline.plan, (options.depth, options.cold, options.keep_payloads, setup.program.command)
-        subject = self._provenance, ways, plan.forks, plan.jumps, plan.restart_seconds
+        subject = self._provenance, ways, plan.forks, plan.jumps, plan.restart_seconds, derives
         digest = hashlib.sha256(msgspec.json.encode(subject, order="sorted")).hexdigest()
+        if self._resumable is not None:  # what it has written down was derived
+            self._resumable.finish()
         self._resumable = ResumableRuns(runs, options.progress_file, digest, setup.contract.folder)
         return self._stack.enter_context(closing(self._resumable))
 
     def _run_written(self, schedule: Schedule) -> tuple[History, bool | None]:
         """Twice, unless it is a replay. The worse of the two is the one that counts."""
         times = 1 if self._options.is_replay else 2
-        runs = [next(self._run_all([schedule], explored=False))[1:] for _ in range(times)]
+        runs = [next(self._run_all([schedule], explored=False, finds_sites=True))[1:] for _ in range(times)]
         history, graded = min(runs, key=lambda run: WORST_FIRST.index(run[1].verdict))
         self._tally.add(history, graded)
         if len(runs) == 1:
@@ -164,9 +180,12 @@ class _Check:
             clean, schedule=schedule, explored=explored, provenance=provenance, events=events
         )
 
-    def _run_all(self, schedules: list[Schedule], explored: bool = True) -> Iterator[tuple[int, History, Grade]]:
-        """Each from its very beginning, and on this machine."""
-        for position, outcome in self._pool.map(replace(self._baseline.plan, schedule=each) for each in schedules):
+    def _run_all(
+        self, schedules: list[Schedule], *, explored: bool = True, finds_sites: bool = False
+    ) -> Iterator[tuple[int, History, Grade]]:
+        """Each from its very beginning, with real workers, and on this machine."""
+        plan = replace(self._baseline.plan, finds_sites=finds_sites)
+        for position, outcome in self._pool.map(replace(plan, schedule=each) for each in schedules):
             history = self._history(schedules[position], outcome.events, outcome.run_id, explored)
             yield position, history, grade(history)
 

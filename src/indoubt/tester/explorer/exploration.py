@@ -11,6 +11,7 @@ from indoubt.history.schedule import Fault, Fingerprint, Schedule
 from indoubt.tester.executors.local import Result, Runs
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
+from indoubt.tester.explorer.derived import DerivedSample
 from indoubt.tester.explorer.frontier import Frontier, Level
 from indoubt.tester.explorer.tally import Tally
 
@@ -30,6 +31,7 @@ class Exploration:
         self.tried: set[Fingerprint] = set()
         self.depth = self.left_out = 0
         self.skipped: Counter[Skip] = Counter()
+        self.derived = DerivedSample()
         setup = pool.setup
         self._options, self._baseline, self._tally = setup.options, baseline, tally
         self._history, self._progress, self._agent = history, progress, setup.contract.agent
@@ -106,6 +108,8 @@ class Exploration:
         for finished, (position, result) in enumerate(self._results(runs, schedules, self._can_save and goes_on), 1):
             graded = grade(history := self._history(schedules[position], result.events, result.run_id))
             self._tally.add(history, graded, level.ranks[position])
+            if result.is_derived:
+                self.derived.add(history, graded)
             was_cut_short = getattr(history.events[-1], "reason", None) in ("limit", "deadline", "retry_storm")
             if goes_on and not graded.unfired and not was_cut_short:
                 self._frontier.extend(level.ranks[position], history, result.states)

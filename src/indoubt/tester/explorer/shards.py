@@ -96,6 +96,7 @@ def merge_reports(parts: list[Report]) -> Report:
     report.covered = list(dict.fromkeys(family for part in parts for family in part.covered))
     report.gaps = list(dict.fromkeys(gap for part in parts for gap in part.gaps))
     report.depth, report.left_out = max(part.depth for part in parts), sum(part.left_out for part in parts)
+    report.derived_runs = sum(part.derived_runs for part in parts)
     report.skipped = dict(sum((Counter(part.skipped) for part in parts), Counter()))
     report.seconds = max(part.seconds for part in parts)
     report.cpu_seconds = round(sum(part.cpu_seconds for part in parts), 3)

@@ -28,16 +28,19 @@ def shrink(finding: Finding, run_all: RunAll, tried: set[Fingerprint]) -> Findin
         finding = better
 
 
-def mark_flaky(findings: list[Finding], run_all: RunAll) -> None:
-    """Flaky is a finding that its own schedule did not bring back at the first try."""
+def replay(findings: list[Finding], run_all: RunAll) -> list[Finding]:
+    """Each as its replay shows it. Flaky is one that its own schedule did not bring back at the first try."""
     schedules = {finding.schedule.fingerprint(): finding.schedule for finding in findings}
     again = {
-        (history.schedule.fingerprint(), kind_of(violation))
+        (history.schedule.fingerprint(), kind_of(violation)): (violation, history)
         for _, history, grade in run_all(list(schedules.values()))
-        for violation in grade.violations
+        for violation in reversed(grade.violations)
     }
+    replayed = []
     for finding in findings:
-        finding.flaky = (finding.schedule.fingerprint(), kind_of(finding)) not in again
+        shown = again.get((finding.schedule.fingerprint(), kind_of(finding)))
+        replayed.append(as_finding(*shown, finding.runs) if shown else msgspec.structs.replace(finding, flaky=True))
+    return replayed
 
 
 def _smaller(schedule: Schedule) -> Iterator[Schedule]:

@@ -25,7 +25,7 @@ class Request:
     target: str
     headers: dict[str, str]
     body: bytes
-    client_port: int
+    site: str | None = None  # the line of the user's code that sent it
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.target if "://" in self.target.partition("?")[0] else f"//host{self.target}")
@@ -66,20 +66,42 @@ def _head(status: int, headers: tuple[tuple[str, str], ...]) -> h11.Response:
     return h11.Response(status_code=status, headers=list(headers), reason=_REASONS.get(status, ""))
 
 
-class Connection:
+Listener = Callable[[Response | None], None]  # None for a cut connection
+
+
+class Client:
+    """Whoever has sent a request. This one has no connection, and only its listener hears the answer."""
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self.listener = listener
+        self.on_hangup: Callable[[], None] = lambda: None
+
+    @property
+    def is_gone(self) -> bool:
+        return False
+
+    def respond(self, response: Response) -> None:
+        if self.listener is not None:
+            self.listener(response)
+
+    def cut(self) -> None:
+        if self.listener is not None:
+            self.listener(None)
+
+
+class Connection(Client):
     """One client's connection. Each request goes to `on_request`, which answers it whenever it likes."""
 
     def __init__(
         self,
         reactor: Reactor,
-        accepted: tuple[socket.socket, int],
+        connection: socket.socket,
         on_request: Callable[[Connection, Request], None],
         on_unreadable: Callable[[str], None],
         tls: Callable[[], ssl.SSLContext] | None = None,
     ) -> None:
-        connection, self._client_port = accepted
+        super().__init__()
         self.pipe = Pipe.over(reactor, connection, self._receive)
-        self.on_hangup: Callable[[], None] = lambda: None
         self._on_request, self._on_unreadable = on_request, on_unreadable
         self._tls = MaybeTls(tls)
         self._parser = h11.Connection(h11.SERVER)
@@ -87,7 +109,16 @@ class Connection:
         self._body = bytearray()
         self._unsent = b""
 
+    @property
+    def is_gone(self) -> bool:
+        return self.pipe.is_closed
+
+    def cut(self) -> None:
+        super().cut()
+        self.pipe.close(reset=True)
+
     def respond(self, response: Response) -> None:
+        super().respond(response)
         has_body = response.status not in (204, 304) and not (self._head and self._head.method == b"HEAD")
         body = response.body if has_body else b""
         # A stream has no length, so only its missing last chunk shows that it was cut.
@@ -138,7 +169,7 @@ class Connection:
             elif isinstance(event, h11.EndOfMessage) and self._head is not None:
                 headers = {name.decode(): value.decode("latin-1") for name, value in self._head.headers}
                 method, target = self._head.method.decode(), self._head.target.decode(errors="replace")
-                self._on_request(self, Request(method, target, headers, bytes(self._body), self._client_port))
+                self._on_request(self, Request(method, target, headers, bytes(self._body)))
             else:
                 return
 

@@ -13,6 +13,8 @@ SETTINGS_VARIABLE = "INDOUBT_PROBE"
 BYTECODE_VARIABLE = "INDOUBT_BYTECODE"
 HAND_OVER_VARIABLE = "INDOUBT_HAND_OVER"  # where a Python that a wrapper starts is to ask for a fork
 HELPER_VARIABLE = "INDOUBT_HELPER"  # set in a process that serves the agent, rather than being it
+NODE_SITES_VARIABLE = "INDOUBT_NODE_SITES"
+SITE_HEADER = "indoubt-site"  # by which Node's probe names the line behind a request
 # In the unused upper half of connect's length, it tells the filter that the probe has checked the address itself.
 # A spare argument would not do: its register would still hold the mark at the next call.
 CHECKED_MARK = 0x1D0B7C4E

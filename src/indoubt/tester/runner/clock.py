@@ -19,10 +19,13 @@ class RunClock:
         self._sleepers: dict[int, Waiting] = {}  # by their pipes, with deadlines on this clock
         self._timers: dict[str, float] = {}
         self._callbacks: dict[str, Callable[[], None]] = {}
+        self._held: float | None = None
         self.advance(shift_seconds)
         self._start = time.monotonic() + shift_seconds
 
     def now(self) -> float:
+        if self._held is not None:
+            return self._held
         return time.monotonic() + self._offset - self._start
 
     @property
@@ -30,18 +33,28 @@ class RunClock:
         return self._offset
 
     def unix_time(self) -> float:
-        return time.time() + self._offset
+        return time.time() - time.monotonic() + self._start + self.now()
 
     def save(self) -> tuple[float, float, float]:
         return self._start, self.now(), self.skipped
 
     def restore(self, saved: tuple[float, float, float]) -> None:
         """Go back to that moment, so that the times which earlier workers wrote down are still recent."""
-        self._start, now, self.skipped = saved
-        self._offset = self._start + now - time.monotonic()
-        self.advance(0)
+        self._start, self._held, self.skipped = saved
+        self.release()
+
+    def hold_at(self, moment: float) -> None:
+        """While no process is alive: real time no longer counts, until `release`."""
+        self._held = moment if self._held is None else max(self._held, moment)
+
+    def release(self) -> None:
+        if self._held is not None:
+            self._offset, self._held = self._start + self._held - time.monotonic(), None
+            self.advance(0)
 
     def advance(self, seconds: float) -> None:
+        if self._held is not None:
+            self._held += max(0.0, seconds)
         self._offset += max(0.0, seconds)
         self.skipped += max(0.0, seconds)
         # One aligned store; struct.pack_into would zero the bytes first, and a worker could read that.

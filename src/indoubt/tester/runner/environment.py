@@ -1,5 +1,6 @@
 """A worker's variables. Few of the user's are passed on, since the rest may hold real credentials."""
 
+import json
 import os
 import site
 from pathlib import Path
@@ -47,6 +48,7 @@ _TOOL_FOLDERS = {
     "RUSTUP_HOME": ".rustup",
 }
 _BOOT_FOLDER = Path(indoubt.tester.probe.__file__).parent / "boot"
+_NODE_PROBE = _BOOT_FOLDER.with_name("node") / "sites.cjs"
 _FORKED_HASH_SEED = "0"
 
 
@@ -120,6 +122,9 @@ def _base_variables(contract: Contract, workspace: Workspace) -> dict[str, str]:
         "ANTHROPIC_API_KEY": "sk-ant-indoubt-stand-in",
     }
     variables |= contract.agent.env
+    variables["NODE_OPTIONS"] = (
+        f"--require {json.dumps(str(_NODE_PROBE), ensure_ascii=False)} {variables.get('NODE_OPTIONS', '')}".strip()
+    )
     own = contract.agent.env.get("PYTHONPATH")
     base, entries = (contract.folder, own) if own else (Path.cwd(), os.environ.get("PYTHONPATH", ""))
     paths = [str(base / entry) for entry in entries.split(os.pathsep) if entry]

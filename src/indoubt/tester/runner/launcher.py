@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.probe.orders import StartProcess
-from indoubt.tester.probe.protocol import HELPER_VARIABLE
+from indoubt.tester.probe.protocol import HELPER_VARIABLE, NODE_SITES_VARIABLE
 from indoubt.tester.runner.output import Stream
 from indoubt.tester.runner.plan import Plan
 from indoubt.tester.runner.setup import Setup
@@ -29,6 +29,8 @@ class Launcher:
         self._setup, self._plan, self._reactor = setup, plan, reactor
         self._in_view = sandbox.workspace.in_view
         self._variables = {"INDOUBT_RUN_ID": run_id, "INDOUBT_SEED": plan.schedule.seed}
+        if plan.finds_sites and not setup.contract.network.allow:  # or a real host would be sent the header
+            self._variables[NODE_SITES_VARIABLE] = "1"
         self._hash_seed = "1"
         self._inputs: list[int] = []
 

@@ -1,6 +1,7 @@
 """Takes in what the probe reports from inside the workers."""
 
 from collections.abc import Callable
+from urllib.parse import unquote
 
 from indoubt.common.inputs import suggest
 from indoubt.tester.boundaries.learning import Observations
@@ -26,8 +27,8 @@ class Notes:
         self._preloading, self._on_problem = preloading, on_problem
         self._sites: dict[int, str] = {}  # by the client's port
 
-    def take_site(self, port: int) -> str | None:
-        return self._sites.pop(port, None)
+    def take_site(self, port: int, header: str | None = None) -> str | None:
+        return self._sites.pop(port, None) if header is None else self._workspace.describe(unquote(header))
 
     def drain(self) -> None:
         while True:

@@ -1,10 +1,12 @@
 """What one run is to do, and what came of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Schedule
 from indoubt.tester.boundaries.learning import Calibration, Observations
+from indoubt.tester.runner.lives import Life, Lives
 from indoubt.tester.runner.savepoint import Savepoint
 from indoubt.tester.sandbox.workspace import SavedFile
 
@@ -35,6 +37,9 @@ class Plan:
     kills_at_rest: bool = False
     usual_calls: int = 0  # in a clean run
     is_seeding: bool = False
+    lives: Lives | None = None  # which it adds to, and plays where it can
+    chosen_lives: Mapping[int, Life | None] = field(default_factory=dict)  # by a worker's number; None for a real one
+    finds_sites: bool = False  # also in Node, where that is slow
     stops_idle_server: bool = False  # one that listens, and has no trigger to give it a job
 
 
@@ -49,3 +54,4 @@ class RunOutcome:
     output: str
     observations: Observations
     seed: Seed | None = None  # of a run that seeds, if it succeeded
+    is_derived: bool = False  # one of its workers was played from a recording

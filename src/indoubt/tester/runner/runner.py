@@ -12,10 +12,11 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from indoubt.history.events import Blocked, RunEnd, ToolCall, Unserved, WorkerExit
-from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, RunContext
+from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, HttpHandler, RunContext
 from indoubt.tester.boundaries.data.boundary import DataBoundary
 from indoubt.tester.boundaries.data.servers import Servers
 from indoubt.tester.boundaries.files.boundary import FilesBoundary
+from indoubt.tester.boundaries.http.caller import serve_http
 from indoubt.tester.boundaries.learning import Observations
 from indoubt.tester.boundaries.workflow.boundary import WorkflowBoundary
 from indoubt.tester.contract.model import seconds
@@ -26,14 +27,20 @@ from indoubt.tester.engine.journal import Journal
 from indoubt.tester.engine.workers import RestartRules
 from indoubt.tester.errors import CannotStartError
 from indoubt.tester.faults import CATALOG
+from indoubt.tester.net.http_server import Client, Request
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.net.tls import Authority
+from indoubt.tester.probe.protocol import SITE_HEADER
 from indoubt.tester.runner.backoff import BACKOFF_SECONDS, age_files
 from indoubt.tester.runner.clock import RunClock
+from indoubt.tester.runner.derivation import Derivation, can_be_derived
 from indoubt.tester.runner.guard_reports import GuardReports
 from indoubt.tester.runner.idle_handler import IdleHandler
 from indoubt.tester.runner.launcher import Launcher
+from indoubt.tester.runner.life_player import Stage
+from indoubt.tester.runner.life_recorder import LifeRecorder
 from indoubt.tester.runner.limits import MAX_EVENTS, Limits
+from indoubt.tester.runner.lives import Life, Sent
 from indoubt.tester.runner.native_clock import NativeClock
 from indoubt.tester.runner.notes import Notes
 from indoubt.tester.runner.output import ClaimReader
@@ -83,6 +90,8 @@ class Runner:
         self._clock = RunClock(sandbox.clock_offset, plan.shift_seconds)
         if resume:
             self._clock.restore(resume.clock)
+        elif plan.lives is not None and plan.lives.epoch is not None:
+            self._clock.restore((plan.lives.epoch, 0.0, 0.0))
         self._deadline = resume.deadline if resume else seconds(contract.agent.deadline)
         self._savepoints = [resume] if resume else []
         self._world: WorldState = pickle.loads(start.world) if (start := resume or seed) else {}
@@ -109,6 +118,10 @@ class Runner:
             dispatch=self._dispatch,
         )
         self._native = NativeClock(sandbox, self._clock, self._skips_native_waits)
+        self._derivation: Derivation | None = None
+        self._life_to_play: Life | None = None
+        self._is_derived = resume is not None and resume.is_derived
+        self._http_handlers: dict[str, HttpHandler] = {}
         self._needs_worker = True
         self._has_lost_machine = False
         self._end: RunEnd | None = None
@@ -140,7 +153,14 @@ class Runner:
         output = (last.stdout.tail + last.stderr.tail + log).decode(errors="replace")
         cpu_seconds = self._launcher.processes.cpu_seconds
         ended = RunOutcome(
-            self._journal.events, cpu_seconds, self._savepoints, self._run_id, output, self._observations, seed
+            self._journal.events,
+            cpu_seconds,
+            self._savepoints,
+            self._run_id,
+            output,
+            self._observations,
+            seed,
+            self._is_derived,
         )
         vars(self).clear()  # its parts all refer back to it, and would keep their payloads until a full collection
         return ended
@@ -196,6 +216,8 @@ class Runner:
                 if isinstance(boundary, DataBoundary):
                     self._data = boundary
                 for endpoint in needs.endpoints:
+                    if handler := boundary.http_handler(endpoint.name):
+                        self._http_handlers[endpoint.name] = handler
                     accept = partial(self._accept, boundary, endpoint.name)
                     self._switchboard.listen(reactor, sandbox.listeners[endpoint.name], accept)
         if HAND_OVER_ENDPOINT in sandbox.listeners:
@@ -219,6 +241,17 @@ class Runner:
         sandbox.on_clock_call = self._native.take
         for name in ("on_file_call", "on_clock_call"):
             cleanup.callback(setattr, sandbox, name, None)
+        if self._plan.lives is not None and can_be_derived(self._plan):
+            self._derivation = Derivation(
+                self._plan,
+                self._plan.lives,
+                sandbox.workspace,
+                engine=self._engine,
+                journal=self._journal,
+                clock=self._clock,
+                is_jobs_file=self._files.is_jobs_file,
+                real_offset=lambda: self._native.offset,
+            )
         # A reply that an allowed host owes would look like idleness.
         proves = not self._setup.options.cold and not self._contract.network.allow
         self._idle = IdleHandler(
@@ -253,6 +286,9 @@ class Runner:
                 self._save()
             self._dispatch(inputs.ReadyToStart())
             return
+        if self._derivation is not None and self._life_to_play is not None:
+            self._play(self._derivation, self._life_to_play)
+            return
         self._submit_file_calls()
         worker = self._workers.current
         if self._engine.awaits_rest:
@@ -271,8 +307,34 @@ class Runner:
         if worker is self._workers.current and (end := end or self._find_reason_to_stop(worker)):
             self._dispatch(inputs.StopRequested(worker.name, end))
 
+    def _play(self, derivation: Derivation, life: Life) -> None:
+        self._life_to_play, self._is_derived, worker = None, True, self._workers.current
+        stage = Stage(
+            self._dispatch,
+            lambda endpoint, *request: self._http_handlers[endpoint].on_request(*request),
+            partial(self._switchboard.submit, worker.name, self._files, None),
+            lambda: self._find_reason_to_stop(worker) is not None,
+        )
+        exit_ = self._queue.describe_exit(derivation.play(stage, life), worker, was_idle=False)
+        self._dispatch(inputs.WorkerGone(worker.name))
+        self._clear_up()
+        self._dispatch(inputs.WorkerEnded(worker.name, exit_, has_finished_job=False))
+
+    @property
+    def _recorder(self) -> LifeRecorder | None:
+        return None if self._derivation is None else self._derivation.recorder
+
     def _dispatch(self, given: inputs.Input) -> None:
-        for command in self._engine.handle(given):
+        if (recorder := self._recorder) is not None and (action := recorder.describe(given)) is not None:
+            with recorder.step(action):
+                self._obey(self._engine.handle(given))
+        else:
+            self._obey(self._engine.handle(given))
+
+    def _obey(self, ordered: list[commands.Command]) -> None:
+        for command in ordered:
+            if self._derivation is not None:
+                self._derivation.hearing.note_command(command)
             match command:
                 case commands.Perform(call):
                     self._switchboard.perform(call)
@@ -305,8 +367,26 @@ class Runner:
     def _accept(self, boundary: Boundary, endpoint: str, accepted: Accepted) -> None:
         worker = self._workers.behind_connection(accepted)
         self._reactor.owner = worker.name
+        if handler := self._http_handlers.get(endpoint):
+            on_request = partial(self._take_request, endpoint, accepted[1])
+            worker.connections.add(serve_http(boundary.context, handler.service, accepted, on_request))
+            return
+        if self._recorder is not None:
+            self._recorder.give_up()
         if (pipe := boundary.accept(endpoint, accepted)) is not None:
             worker.connections.add(pipe)
+
+    def _take_request(self, endpoint: str, port: int, client: Client, request: Request) -> None:
+        self._notes.drain()
+        request.site = self._notes.take_site(port, request.headers.pop(SITE_HEADER, None))
+        on_request = self._http_handlers[endpoint].on_request
+        if self._derivation is None or self._derivation.recorder is None:
+            on_request(client, request)
+            return
+        self._workers.current.stdout.drain()
+        with self._derivation.recorder.step(Sent(endpoint, request)) as position:
+            client.listener = partial(self._derivation.hearing.note_reply, position)
+            on_request(client, request)
 
     def _submit(self, boundary: Boundary, service: str, caller: Caller, open_call: Callable[[], Call]) -> None:
         worker = self._workers.behind_request()
@@ -370,6 +450,8 @@ class Runner:
 
     def _start_worker(self, order: commands.StartWorker) -> None:
         self._native.stamp_files()
+        if self._derivation is not None and order.backs_off:
+            self._derivation.write_files()
         if order.backs_off and (self._setup.has_clock or age_files(self._sandbox.workspace)):
             order = replace(order, pause=order.pause + BACKOFF_SECONDS)
         if order.copy_of is None and self._workers.by_name:
@@ -377,7 +459,16 @@ class Runner:
         self._clock.advance(order.pause)
         if self._deadline is not None:  # a second copy has a deadline of its own
             self._deadline += order.pause + ((seconds(self._contract.agent.deadline) or 0) if order.copy_of else 0)
-        self._workers.start(order)
+        if self._derivation is None:
+            self._workers.start(order)
+        elif life := self._derivation.choose_life(order):
+            self._life_to_play = life
+            self._workers.start_played(order, life.pid)
+        else:
+            self._derivation.write_files()
+            self._clock.release()
+            self._workers.start(order)
+            self._derivation.begin_recording(self._workers.current.process.pid)
 
     def _has_finished_job(self) -> bool:
         worker, engine = self._workers.current, self._engine
@@ -423,6 +514,9 @@ class Runner:
         exit_ = worker.describe_exit(has_finished_job)
         if worker.trigger is None:
             exit_ = self._queue.describe_exit(exit_, worker, was_idle=has_finished_job)
+        if self._derivation is not None:
+            self._native.stamp_files()
+            self._derivation.end_recording(exit_)
         self._dispatch(inputs.WorkerEnded(worker.name, exit_, has_finished_job))
 
     def _is_asleep(self) -> bool:
@@ -480,6 +574,8 @@ class Runner:
         workers = self._engine.workers.by_name.values()
         if self._engine.has_faults_in_progress() or any(worker.state != "ended" for worker in workers):
             return
+        if self._derivation is not None:
+            self._derivation.write_files()
         if (files := self._sandbox.workspace.save()) is None:
             return
         if not all(boundary.prepare_savepoint() for boundary in self._boundaries):
@@ -489,4 +585,6 @@ class Runner:
         state = digest_state(self._contract, calibration, self._world, files, progress, waited, has_storage=has_storage)
         events, world = list(self._journal.events), pickle.dumps(self._world)
         workdir = self._sandbox.workspace.workdir
-        self._savepoints.append(Savepoint(workdir, events, world, files, self._clock.save(), self._deadline, state))
+        self._savepoints.append(
+            Savepoint(workdir, events, world, files, self._clock.save(), self._deadline, state, self._is_derived)
+        )

@@ -26,6 +26,7 @@ class Savepoint:
     clock: tuple[float, float, float]
     deadline: float | None
     state: str | None  # equal for two runs only if their next workers would meet the same
+    is_derived: bool
 
     @property
     def size(self) -> int:

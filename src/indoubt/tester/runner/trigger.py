@@ -98,7 +98,7 @@ class JobTrigger:
     ) -> None:
         parts = urlsplit(url)
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        request = Request(method, target, {"host": parts.netloc} | headers, body, 0)
+        request = Request(method, target, {"host": parts.netloc} | headers, body)
 
         def on_connected(connection: socket.socket) -> None:
             exchange: Exchange = Exchange(

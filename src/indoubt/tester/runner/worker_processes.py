@@ -64,6 +64,14 @@ class WorkerProcesses:
         self.by_name[name] = worker
         self._dispatch(inputs.WorkerStarted(name, worker.process.pid, order.pause))
 
+    def start_played(self, order: commands.StartWorker, pid: int) -> None:
+        """One that has no process, since a recorded life is played in its place."""
+        output = Stream(self._reactor, None, order.worker)
+        os.close(output.writer)
+        output.close()
+        self.by_name[order.worker] = WorkerProcess(order.worker, Process(pid, code=0), output, output, None)
+        self._dispatch(inputs.WorkerStarted(order.worker, pid, order.pause))
+
     def is_waiting_copys(self, thread: int) -> bool:
         return self._workers.other is not None and self.behind_thread(thread) is not self.current
 

@@ -13,6 +13,7 @@ from indoubt.tester.boundaries.base import Accepted
 from indoubt.tester.net.pipes import Pipe, peer_pid
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.probe.orders import Channel, StartProcess
+from indoubt.tester.probe.protocol import NODE_SITES_VARIABLE
 from indoubt.tester.runner.preloading import SANDBOX_FOLDER, ForkServer, Preloading
 from indoubt.tester.runtimes.python import python_runtime
 from indoubt.tester.sandbox.idleness import is_python
@@ -20,7 +21,7 @@ from indoubt.tester.sandbox.processes import Process, Processes
 from indoubt.tester.sandbox.sandbox import Sandbox
 
 _FORKED, _RUN_AND_REPORT, _RUN = b"F", b"R", b"N"
-_OF_EACH_WORKER = ("PYTHONHASHSEED", "INDOUBT_RUN_ID", "INDOUBT_SEED")
+_OF_EACH_WORKER = ("PYTHONHASHSEED", "INDOUBT_RUN_ID", "INDOUBT_SEED", NODE_SITES_VARIABLE)
 
 
 class WrappedPythons:

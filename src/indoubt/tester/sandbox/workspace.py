@@ -34,6 +34,7 @@ class Workspace:
         self.own_folder = folder
         # With namespaces all sandboxes look alike, so a fork server and a savepoint serve in any.
         self.seen_folder = str(spec.scratch / "run") if spec.has_namespaces else str(folder)
+        self.looks_like_others = spec.has_namespaces
         self.bytecode_folder = str(spec.scratch / "bytecode")
         self.home, self.temporary = f"{self.seen_folder}/home", f"{self.seen_folder}/tmp"
         self.writable = [self.seen_folder, self.bytecode_folder, *sorted(spec.overlays, reverse=True)]

@@ -79,6 +79,9 @@ class FilesBoundary(Boundary):
         self._operations = Operations(context.workspace, [*context.contract.agent.ignore_writes, *own])
         self.end_worker()
 
+    def is_jobs_file(self, path: str) -> bool:
+        return self._operations.name_of(path) is not None
+
     def is_locked(self, database: str) -> bool:
         return self._databases.is_taken(database)
 
@@ -121,6 +124,9 @@ class FilesBoundary(Boundary):
         return Call(FILE_WRITE, event, self.TABLE, caller)
 
     def perform(self, call: Call, done: Done) -> None:
+        if call.request is None:  # of a recorded worker
+            done(Answer(0))
+            return
         operation, trap = call.request.operation, call.request.trap
         if operation is _DEFERRED:
             trap.is_held = False

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from indoubt.common.inputs import InputError, at
 from indoubt.history.events import HttpReply, HttpRequest
-from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
+from indoubt.tester.boundaries.base import Boundary, Done, HttpHandler, Needs, RunContext
 from indoubt.tester.boundaries.commit_observer import CommitObserver, ObserverState
 from indoubt.tester.boundaries.effect_store import EffectStore
-from indoubt.tester.boundaries.http.caller import HttpCaller, serve_http
+from indoubt.tester.boundaries.http.caller import HttpCaller
 from indoubt.tester.boundaries.http.dynamodb import DynamoStandIn
 from indoubt.tester.boundaries.http.keys import declared_place
 from indoubt.tester.boundaries.http.profile import Profile
@@ -33,8 +33,7 @@ from indoubt.tester.contract.routes import normalise_route
 from indoubt.tester.contract.values import name_for_host, read_named
 from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.net.endpoints import Endpoint, web_addresses
-from indoubt.tester.net.http_server import Connection, Request
-from indoubt.tester.net.pipes import Pipe
+from indoubt.tester.net.http_server import Client, Request
 
 _ENGINES = {None: ProfileStandIn, "dynamodb": DynamoStandIn, "sqs": SqsStandIn}
 _QUICKEST_POLL_SECONDS = 0.02  # a round trip, so that a loop with no pause does not spin
@@ -130,17 +129,17 @@ class HttpBoundary(Boundary):
         self._tokens = Tokens()
         self._repeats, self._is_polled = Repeats(context), False
 
-    def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
+    def http_handler(self, endpoint: str) -> HttpHandler:
         name = endpoint.removeprefix("services.")
 
-        def on_request(connection: Connection, request: Request) -> None:
+        def on_request(connection: Client, request: Request) -> None:
             profile = profile_for_request(services_of(self.context.contract)[name], request)
             stand_in = self._stand_ins[name] if profile is None else self._with_profile(name, profile)
 
             caller = HttpCaller(connection, stand_in.error, stand_in.note_error)
 
             def open_call() -> Call:
-                call = stand_in.open(request, self.context.site_of(request.client_port))
+                call = stand_in.open(request, request.site)
                 self._serving[call] = stand_in, request
                 assert isinstance(call.event, HttpRequest)
                 call.event.could_meet = list(stand_in.possible_faults(call, request))
@@ -153,7 +152,7 @@ class HttpBoundary(Boundary):
             def answer_poll() -> None:
                 """An empty one is a point for a fault only the first few times."""
                 self.context.reactor.owner = owner
-                if connection.pipe.is_closed:
+                if connection.is_gone:
                     return
                 if stand_in.find_wait(request) is None or self._repeats.is_point("POST /ReceiveMessage"):
                     self.submit(name, caller, open_call)
@@ -167,7 +166,7 @@ class HttpBoundary(Boundary):
             else:
                 self.context.clock.set_timer(f"poll {id(connection)}", max(wait, _QUICKEST_POLL_SECONDS), answer_poll)
 
-        return serve_http(self.context, name, accepted, on_request)
+        return HttpHandler(name, on_request)
 
     def perform(self, call: Call, done: Done) -> None:
         stand_in, request = self._serving[call]

@@ -7,7 +7,7 @@ from indoubt.history.schedule import Fault
 from indoubt.tester.boundaries.base import Accepted, RunContext
 from indoubt.tester.engine.calls import Call
 from indoubt.tester.faults import Sees
-from indoubt.tester.net.http_server import Connection, Request, Response
+from indoubt.tester.net.http_server import Client, Connection, Request, Response
 from indoubt.tester.net.pipes import Pipe
 
 _RETRY_LATER = (503, 429)
@@ -22,7 +22,7 @@ class HttpCaller:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: Client,
         error: Callable[[int, str], Response] = Response.error,
         on_error: Callable[[Call, int], None] | None = None,
     ) -> None:
@@ -62,7 +62,7 @@ class HttpCaller:
         self.connection.on_hangup = on_hangup
 
     def disconnect(self) -> None:
-        self.connection.pipe.close(reset=True)
+        self.connection.cut()
 
     def reject(self) -> None:
         self.deliver(self._error(400, "indoubt's stand-in cannot serve this request"))
@@ -74,4 +74,4 @@ def serve_http(
     def on_unreadable(what: str) -> None:
         context.report_unserved(service, f"the agent sent {service} {what}")
 
-    return Connection(context.reactor, accepted, on_request, on_unreadable, context.tls).pipe
+    return Connection(context.reactor, accepted[0], on_request, on_unreadable, context.tls).pipe

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from indoubt.tester.boundaries.base import Accepted, Boundary, Done, Needs, RunContext
+from indoubt.tester.boundaries.base import Accepted, Boundary, Done, HttpHandler, Needs, RunContext
 from indoubt.tester.boundaries.http.caller import serve_http
 from indoubt.tester.boundaries.mcp.hosted import HostedServer
 from indoubt.tester.boundaries.mcp.stdio import StdioSession
@@ -87,13 +87,17 @@ class McpBoundary(Boundary):
             if server.url is not None:
                 self._proxies[name] = StreamableProxy(self._tools[name], server)
 
+    def http_handler(self, endpoint: str) -> HttpHandler | None:
+        name = endpoint.removeprefix("mcp.")
+        return HttpHandler(name, self._hosted[name].handle) if name in self._hosted else None
+
     def accept(self, endpoint: str, accepted: Accepted) -> Pipe | None:
         if endpoint == RELAY_ENDPOINT:
             # Not read here: the relay's own call to send is trapped, and waits for the reactor.
             self.context.reactor.watch(accepted[0].fileno(), partial(self._start_session, accepted[0]))
             return None
         name = endpoint.removeprefix("mcp.")
-        return serve_http(self.context, name, accepted, (self._hosted.get(name) or self._proxies[name]).handle)
+        return serve_http(self.context, name, accepted, self._proxies[name].handle)
 
     def perform(self, call: Call, done: Done) -> None:
         if call.service in self._hosted:

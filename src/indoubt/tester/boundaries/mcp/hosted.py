@@ -21,7 +21,7 @@ from indoubt.tester.boundaries.mcp.tools import (
 from indoubt.tester.boundaries.templates import fill
 from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.errors import UnservedError
-from indoubt.tester.net.http_server import Connection, Request, Response
+from indoubt.tester.net.http_server import Client, Request, Response
 
 _NO_SUCH_METHOD = -32601
 _EMPTY_LISTS = {
@@ -40,7 +40,7 @@ class HostedServer:
         hinted = (tool["name"] for tool in self._tools if (tool.get("annotations") or {}).get("readOnlyHint"))
         self._reads = {*server.reads, *hinted}
 
-    def handle(self, connection: Connection, request: Request) -> None:
+    def handle(self, connection: Client, request: Request) -> None:
         with self._boundary.serving(self._name, HttpCaller(connection)):
             if request.method == "GET" and request.path.endswith("/sse"):
                 raise UnservedError(f"the stand-in for {self._name} speaks streamable HTTP, and not the older SSE")

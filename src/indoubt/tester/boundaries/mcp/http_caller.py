@@ -8,11 +8,11 @@ from indoubt.tester.boundaries.http.caller import HttpCaller
 from indoubt.tester.boundaries.mcp.tools import Message, error_response, render_reply
 from indoubt.tester.engine.calls import Call
 from indoubt.tester.faults import Sees
-from indoubt.tester.net.http_server import Connection, Response
+from indoubt.tester.net.http_server import Client, Response
 
 
 class HttpToolCaller:
-    def __init__(self, connection: Connection, message: Message) -> None:
+    def __init__(self, connection: Client, message: Message) -> None:
         self.http, self.message = HttpCaller(connection), message
 
     def deliver(self, response: bytes) -> None:

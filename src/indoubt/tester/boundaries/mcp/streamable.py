@@ -89,14 +89,14 @@ def _messages(body: bytearray) -> list[Message]:
 class _Caller(HttpToolCaller):
     def __init__(self, proxy: StreamableProxy, connection: Connection, request: Request, message: Message) -> None:
         super().__init__(connection, message)
-        self._proxy, self._request = proxy, request
+        self._proxy, self._connection, self._request = proxy, connection, request
 
     def forward(self, on_response: OnResponse) -> None:
-        self._proxy.pass_on(self.http.connection, self._request, self.message, on_response)
+        self._proxy.pass_on(self._connection, self._request, self.message, on_response)
 
     def deliver(self, response: bytes) -> None:
         """The real server's own bytes."""
-        self.http.connection.pipe.send(response, then_close=True)
+        self._connection.pipe.send(response, then_close=True)
 
     def kill_server(self) -> None:
         self._proxy.kill_server()

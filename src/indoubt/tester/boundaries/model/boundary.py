@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 from indoubt.history.events import ModelReply, ModelRequest
-from indoubt.tester.boundaries.base import NEEDS_RECALL, Accepted, Boundary, Done, Needs, RunContext
-from indoubt.tester.boundaries.http.caller import HttpCaller, serve_http
+from indoubt.tester.boundaries.base import NEEDS_RECALL, Boundary, Done, HttpHandler, Needs, RunContext
+from indoubt.tester.boundaries.http.caller import HttpCaller
 from indoubt.tester.boundaries.model import dialects
 from indoubt.tester.boundaries.model.conversation import Conversation, Dialect, Move, Said, ToolResult, ToolUse
 from indoubt.tester.boundaries.model.plain_answers import answer_plainly
@@ -17,8 +17,7 @@ from indoubt.tester.engine.calls import Answer, Call
 from indoubt.tester.errors import UnservedError
 from indoubt.tester.faults import CallType
 from indoubt.tester.net.endpoints import Endpoint, web_addresses
-from indoubt.tester.net.http_server import Connection, Request, Response
-from indoubt.tester.net.pipes import Pipe
+from indoubt.tester.net.http_server import Client, Request, Response
 
 MODEL = "model"
 
@@ -80,8 +79,8 @@ class ModelBoundary(Boundary):
         self._author: Author | None = context.substitutes.get(MODEL)
         self._state = state
 
-    def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
-        def on_request(connection: Connection, request: Request) -> None:
+    def http_handler(self, endpoint: str) -> HttpHandler:
+        def on_request(connection: Client, request: Request) -> None:
             self.context.observations.has_asked_model |= "metadata-flavor" not in request.headers
             if (dialect := dialects.dialect_of(request.path)) is not None:
                 self.submit(MODEL, HttpCaller(connection, dialect.error), lambda: self._open(dialect, request))
@@ -89,7 +88,7 @@ class ModelBoundary(Boundary):
             with self.serving(MODEL, HttpCaller(connection)):
                 connection.respond(_answer_plainly(request))
 
-        return serve_http(self.context, MODEL, accepted, on_request)
+        return HttpHandler(MODEL, on_request)
 
     def perform(self, call: Call, done: Done) -> None:
         dialect, request, conversation = call.request
@@ -125,7 +124,7 @@ class ModelBoundary(Boundary):
         for item in conversation.items:
             if isinstance(item, ToolResult) and item.call_id in names:
                 seen.last_results[names[item.call_id]] = item.text, item.is_error
-        event = ModelRequest(self.context.site_of(request.client_port), conversation.streams)
+        event = ModelRequest(request.site, conversation.streams)
         return Call(_MODEL_REQUEST, event, MODEL, (dialect, request, conversation))
 
     def _move(self, dialect: Dialect, request: Request, conversation: Conversation) -> tuple[Move, Response]:
