@@ -12,7 +12,7 @@ from indoubt.tester.engine.engine import Engine
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.runner.native_clock import NativeClock
-from indoubt.tester.sandbox.idleness import Snapshot, count_runs, is_asleep, take_snapshot
+from indoubt.tester.sandbox.idleness import Snapshot, count_runs, find_running, is_asleep, is_running, take_snapshot
 
 REAL_WAIT_SECONDS = 10.0
 ENDLESS_CALL_SECONDS = 3600.0
@@ -66,6 +66,7 @@ class IdleHandler:
         self._jumped_at = 0.0
         self._held_threads, self._boundaries, self._least_jump = held_threads, boundaries, least_jump
         self._turn = 0
+        self._busy_thread: str | None = None
         self._wait: _Wait | None = None
 
     def wait_for_rest(self) -> None:
@@ -120,6 +121,11 @@ class IdleHandler:
 
     def _skip_native_wait(self, deadline: float | None) -> None:
         """What follows is what real time would bring, so no wait counts as endless."""
+        # A program such as Node has dozens of threads, and the one that was at work most likely still is.
+        if self._busy_thread is None or not is_running(self._busy_thread):
+            self._busy_thread = find_running(self._init_pid, self._held_threads)
+        if self._busy_thread is not None:
+            return
         if (snapshot := self._look_twice(partial(take_snapshot, takes_timed=True))) is None:
             return
         cut_offs = (since + REAL_WAIT_SECONDS for since in self._engine.withheld.values())

@@ -1,4 +1,4 @@
-"""The virtual clock of a program that has no probe: the filter gives it the time, and the tester ends its waits."""
+"""The virtual clock of a program that has no probe: the tester shifts its readings, and ends its waits."""
 
 import os
 import time
@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from indoubt.tester.runner.clock import RunClock
-from indoubt.tester.sandbox.clock_readings import answer_reading, trap_readings
+from indoubt.tester.sandbox.clock_readings import shift_readings
 from indoubt.tester.sandbox.idleness import descendants, is_python
 from indoubt.tester.sandbox.sandbox import Sandbox
 from indoubt.tester.sandbox.supervisor import Trap
-from indoubt.tester.sandbox.syscalls import CLOCK_READINGS, PROGRAM_START
+from indoubt.tester.sandbox.syscalls import PROGRAM_START
 from indoubt.tester.sandbox.timed_waits import TimedWait
 
 _COARSE_NANOSECONDS = 10_000_000  # by which the time of a file may lag
@@ -32,12 +32,10 @@ class NativeClock:
         return self._is_safe and self._is_wanted()
 
     def take(self, trap: Trap) -> None:
-        if trap.name in CLOCK_READINGS:
-            answer_reading(trap, self.offset)
-        elif trap.name != PROGRAM_START:
+        if trap.name != PROGRAM_START:
             self._is_safe = False  # it sets a timer that no wait shows, and that a jump would overtake
         elif self.offset and not is_python(trap.pid):
-            trap_readings(trap.pid)
+            shift_readings(trap.pid, self.offset)
 
     def first_waking(self, waits: Sequence[TimedWait]) -> float | None:
         """Of an idle sandbox. A wait is taken to have begun when it was first seen, so none ends too soon."""
@@ -48,12 +46,11 @@ class NativeClock:
     def jump(self, seconds: float) -> None:
         """Call while the sandbox is idle. Where this system forbids it, waits take real time from now on."""
         try:
-            if not self.offset:
-                for pid in descendants(self._sandbox.init_pid)[1:]:
-                    with suppress(ProcessLookupError, FileNotFoundError):  # it has ended, and awaits its parent
-                        if not is_python(pid):
-                            trap_readings(pid)
             self.stamp_files()
+            for pid in descendants(self._sandbox.init_pid)[1:]:
+                with suppress(ProcessLookupError, FileNotFoundError):  # it has ended, and awaits its parent
+                    if not is_python(pid):
+                        shift_readings(pid, self.offset + max(0.0, seconds))
             self.offset += max(0.0, seconds)
             self._clock.advance(seconds)
             for wait, deadline in self._deadlines.items():

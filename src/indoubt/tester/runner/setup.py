@@ -12,7 +12,7 @@ from indoubt.tester.contract.model import Contract
 from indoubt.tester.net.endpoints import Endpoint
 from indoubt.tester.options import Options
 from indoubt.tester.runtimes.program import Program, resolve_program
-from indoubt.tester.sandbox.clock_readings import can_trap_readings
+from indoubt.tester.sandbox.clock_readings import can_shift_readings
 
 HAND_OVER_ENDPOINT = "hand-over"
 
@@ -87,7 +87,7 @@ class Setup:
     def has_native_clock(self) -> bool:
         """Whether its waits may be skipped from outside. A database would not know of that."""
         is_alone = not (self.has_storage or self.contract.network.allow)
-        return is_alone and not (self.program.runtime.has_probe or self.options.cold) and can_trap_readings()
+        return is_alone and not (self.program.runtime.has_probe or self.options.cold) and can_shift_readings()
 
     def resolve(self, words: list[str]) -> Program:
         key = tuple(words)

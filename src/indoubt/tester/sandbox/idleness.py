@@ -68,6 +68,19 @@ def is_python(pid: int) -> bool:
     return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
 
 
+def find_running(init_pid: int, held: Collection[int] = ()) -> str | None:
+    """The folder in /proc of a thread that is at work."""
+    with suppress(OSError):
+        return next((thread for _, thread, state in _threads(init_pid, held) if state != b"S"), None)
+    return None
+
+
+def is_running(thread: str) -> bool:
+    with suppress(OSError):
+        return _state_of(thread) == b"R"
+    return False
+
+
 def take_snapshot(init_pid: int, held: Collection[int] = (), *, takes_timed: bool = False) -> Snapshot | None:
     """`held` are the threads whose trapped calls wait for us. With `takes_timed`, a wait may have a timeout."""
     snapshot = Snapshot([], set(), [])
@@ -135,11 +148,15 @@ def _threads(root: int, held: Collection[int]) -> Iterator[tuple[int, str, bytes
     for pid in processes:
         for tid in os.listdir(f"/proc/{pid}/task"):
             thread = f"/proc/{pid}/task/{tid}"
-            state = _read(f"{thread}/stat").rpartition(b") ")[2][:1]
+            state = _state_of(thread)
             if state not in (b"Z", b"T"):  # neither the dead nor the paused can act
                 if int(tid) not in held:
                     yield pid, thread, state
                 processes += map(int, _read(f"{thread}/children").split())
+
+
+def _state_of(thread: str) -> bytes:
+    return _read(f"{thread}/stat").rpartition(b") ")[2][:1]
 
 
 def _read(path: str) -> bytes:

@@ -82,7 +82,6 @@ _LOOKING = {
 _ADDRESSING = {"connect": (42, 203), "bind": (49, 200), "sendmsg": (46, 211), "sendmmsg": (307, 269)}
 _MAYBE_ADDRESSING = {"sendto": (44, 206), "recvfrom": (45, 207)}
 # For the clock of programs without a probe, which only x86-64 has.
-_READING_CLOCK = {"clock_gettime": (228, None), "gettimeofday": (96, None), "time": (201, None)}
 _SETTING_TIMER = {
     "alarm": (37, None),
     "setitimer": (38, None),
@@ -107,9 +106,8 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 FILLING_CALLS, SYNCING_CALLS = frozenset(_FILLING), frozenset(_SYNCING)
 DESCRIPTOR_CALLS = frozenset({*_FILLING, *_SYNCING, *_LOCKING, *_CONTROLLING})
 NETWORK_CALLS = frozenset({*_ADDRESSING, *_MAYBE_ADDRESSING})
-CLOCK_CALLS = frozenset({*_READING_CLOCK, *_SETTING_TIMER, *_SETTING_OPTION, *_STARTING})
+CLOCK_CALLS = frozenset({*_SETTING_TIMER, *_SETTING_OPTION, *_STARTING})
 (PROGRAM_START,) = _STARTING
-CLOCK_MARK = 0x1D0B7C10  # as the third argument of a reading, which has two at most
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _TRAP, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
@@ -139,7 +137,6 @@ NAMES = {
         _LOOKING,
         _ADDRESSING,
         _MAYBE_ADDRESSING,
-        _READING_CLOCK,
         _SETTING_TIMER,
         _SETTING_OPTION,
         _STARTING,
@@ -147,7 +144,6 @@ NAMES = {
     for name, number in _numbers(table).items()
 }
 SECCOMP_CALL = _numbers(_SECCOMP).get("seccomp")
-CLOCK_READINGS = _numbers(_READING_CLOCK)
 CONNECT_CALL = _numbers(_ADDRESSING).get("connect")
 
 
@@ -161,8 +157,6 @@ def build_filter(*, traps_reads: bool) -> bytes:
         (_RETURN, 0, 0, _TRAP),
     ]
     steps += _trap_if_one_of(_numbers(_CONTROLLING)["fcntl"], 1, _LOCK_COMMANDS)
-    for number in CLOCK_READINGS.values():
-        steps += _trap_if_one_of(number, 2, (CLOCK_MARK,))
     for number in _numbers(_SETTING_OPTION).values():
         steps += _trap_if_one_of(number, 2, _RECEIVE_TIMEOUTS)
     always = _numbers(_CHANGING | _FILLING | _SYNCING | _LOCKING | _ADDRESSING | _SETTING_TIMER | _STARTING)

@@ -10,7 +10,7 @@ if (util.getCallSites) {
   const { fileURLToPath } = require("node:url");
 
   const HEADER = "indoubt-site";
-  const FRAMES = 16;
+  const FRAMES = 50;
   const sites = new WeakMap(); // for each promise, timer or socket, the user's line that it goes back to
   let isLooking = false;
 
