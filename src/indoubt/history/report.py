@@ -109,6 +109,17 @@ class Remark(Struct, kw_only=True):
     replay: str | None = None
 
 
+def pack_events(events: list[AnyEvent]) -> bytes:
+    return zlib.compress(msgspec.json.encode(events), 3)
+
+
+def unpack_events(packed: bytes) -> list[AnyEvent]:
+    try:
+        return msgspec.json.decode(zlib.decompress(packed), type=list[AnyEvent])
+    except zlib.error as error:
+        raise ValueError(f"a run's events are damaged ({error})") from None
+
+
 class GradedRun(Struct):
     """Its events are packed, since a check keeps thousands."""
 
@@ -122,16 +133,11 @@ class GradedRun(Struct):
 
     @classmethod
     def of(cls, history: History, verdict: Verdict, violations: list[Violation], reasons: list[str]) -> GradedRun:
-        packed = zlib.compress(msgspec.json.encode(history.events), 3)
-        return cls(history.contract, history.schedule, packed, verdict, violations, reasons)
+        return cls(history.contract, history.schedule, pack_events(history.events), verdict, violations, reasons)
 
     @property
     def history(self) -> History:
-        try:
-            events = msgspec.json.decode(zlib.decompress(self.packed_events), type=list[AnyEvent])
-        except zlib.error as error:
-            raise ValueError(f"a run's events are damaged ({error})") from None
-        return History(contract=self.terms, schedule=self.schedule, events=events)
+        return History(contract=self.terms, schedule=self.schedule, events=unpack_events(self.packed_events))
 
 
 class Report(Struct, kw_only=True):

@@ -8,7 +8,9 @@ from typing import Protocol
 import msgspec
 from msgspec import Struct
 
-from indoubt.history.events import AnyEvent
+from indoubt.checker import grade
+from indoubt.history.record import History, Terms
+from indoubt.history.report import Grade, pack_events
 from indoubt.history.schedule import Fault, Fingerprint, Schedule
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.faults import CATALOG
@@ -19,17 +21,19 @@ MAX_SAVEPOINT_BYTES = 256 * 1024 * 1024
 
 
 class Result(Struct):
-    """Of an outcome, only what holds no secret."""
+    """Of an outcome, only what holds no secret. It is judged where it ran, and most are never unpacked."""
 
-    events: list[AnyEvent]
+    packed_events: bytes
+    grade: Grade
     run_id: str
     states: list[tuple[int, str]]  # between workers: how many events came before, and a digest of files and world
-    is_derived: bool = False
+    is_derived: bool
 
     @classmethod
-    def of(cls, outcome: RunOutcome) -> Result:
+    def of(cls, outcome: RunOutcome, schedule: Schedule, terms: Terms) -> Result:
         states = [(len(point.events), point.state) for point in outcome.savepoints if point.state]
-        return cls(outcome.events, outcome.run_id, states, outcome.is_derived)
+        graded = grade(History(contract=terms, schedule=schedule, explored=True, events=outcome.events))
+        return cls(pack_events(outcome.events), graded, outcome.run_id, states, outcome.is_derived)
 
 
 class Runs(Protocol):
@@ -37,11 +41,19 @@ class Runs(Protocol):
         """Each one's position and result, as it finishes. `saves` says that deeper schedules will follow."""
 
 
+def parent_of(schedule: Schedule) -> Schedule:
+    return Schedule(schedule.seed, schedule.faults[:-1])
+
+
+def can_save(pool: Pool, plan: Plan) -> bool:
+    return pool.can_save and pool.setup.has_clock and plan.jumps
+
+
 class LocalRuns:
     """A schedule goes on from where its parent's run stood between two workers."""
 
-    def __init__(self, pool: Pool, plan: Plan) -> None:
-        self._pool, self._plan = pool, plan
+    def __init__(self, pool: Pool, plan: Plan, terms: Terms) -> None:
+        self._pool, self._plan, self._terms = pool, plan, terms
         self._savepoints: dict[Fingerprint, list[Savepoint]] = {}
 
     def run(self, schedules: Sequence[Schedule], *, saves: bool) -> Iterator[tuple[int, Result]]:
@@ -54,11 +66,10 @@ class LocalRuns:
             room -= sum(savepoint.size for savepoint in outcome.savepoints)
             if saves and room > 0:
                 self._savepoints[schedules[position].fingerprint()] = outcome.savepoints
-            yield position, Result.of(outcome)
+            yield position, Result.of(outcome, schedules[position], self._terms)
 
     def _plan_for(self, schedule: Schedule, saves: bool) -> Plan:
-        parent = Schedule(schedule.seed, schedule.faults[:-1])
-        resume = latest_for(schedule, self._savepoints.get(parent.fingerprint(), ()))
+        resume = latest_for(schedule, self._savepoints.get(parent_of(schedule).fingerprint(), ()))
         return replace(self._plan, schedule=schedule, resume=resume, saves=saves)
 
 

@@ -13,7 +13,7 @@ from indoubt.history.schedule import Fingerprint, Schedule
 from indoubt.tester.executors.local import Result, Runs
 from indoubt.tester.executors.project import project_files
 
-PROGRESS_VERSION = 2
+PROGRESS_VERSION = 3
 
 
 class _Header(Struct):

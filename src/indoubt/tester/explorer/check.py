@@ -145,11 +145,13 @@ class _Check:
 
     def _open_runs(self, *, derives: bool) -> Runs:
         options, baseline, setup = self._options, self._baseline, self._pool.setup
-        runs: Runs = LocalRuns(self._pool, plan_exploration(self._pool, baseline, derives=derives))
+        runs: Runs = LocalRuns(
+            self._pool, plan_exploration(self._pool, baseline, derives=derives), baseline.history.contract
+        )
         if self._client:
             sources = [Path(os.path.normpath(setup.contract.folder / name)) for name in self._provenance.sources]
             runs = self._stack.enter_context(
-                closing(ClusterRuns(self._client, pack(setup, options, baseline, sources)))
+                closing(ClusterRuns(self._client, pack(setup, options, baseline, sources, derives=derives)))
             )
         if options.progress_file is None:
             return runs

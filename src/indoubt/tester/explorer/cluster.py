@@ -5,7 +5,6 @@ import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,10 +21,12 @@ from indoubt.tester.explorer import cluster_worker
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 120
 
-_QUEUED_PER_THREAD = 4
-_RESULTS_PER_SURVEY = 200
+MAX_BATCH = 200
 
-_decode = msgspec.json.Decoder(Result).decode
+_QUEUED_PER_THREAD = 2
+_BATCHES_PER_THREAD = 4  # of what is left, so that the last ones are small and all threads end together
+
+_decode = msgspec.msgpack.Decoder(list[Result]).decode
 
 
 def connect(address: str) -> Any:
@@ -49,25 +50,20 @@ class ClusterRuns:
             self._kit = client.submit(bytes, pickle.dumps(kit), key=f"kit-{self._id}")
 
     def run(self, schedules: Sequence[Schedule], *, saves: bool) -> Iterator[tuple[int, Result]]:
-        """In batches both ways, since a call to the scheduler costs far more than one more task in it."""
-        waiting, running = iter(range(len(schedules))), dict[Any, int]()
+        """A task costs the scheduler as much as a quick run does, so each is a batch. Neighbours share a parent."""
+        handed_out, running = 0, dict[Any, int]()
         finished: SimpleQueue[Any] = SimpleQueue()
-        room = since_survey = 0
-        while True:
-            if not room or since_survey > _RESULTS_PER_SURVEY:  # workers come and go
-                room, since_survey = _QUEUED_PER_THREAD * max(1, sum(self._client.nthreads().values())), 0
-            if len(running) <= room // 2 and (positions := list(islice(waiting, room - len(running)))):
-                orders = [msgspec.json.encode((self._id, schedules[position], saves)) for position in positions]
-                futures = self._client.map(cluster_worker.run, orders, kit=self._kit, pure=False, retries=2)
-                for future, position in zip(futures, positions, strict=True):
-                    running[future] = position
-                    future.add_done_callback(finished.put)
-            if not running:
-                return
+        while handed_out < len(schedules) or running:
+            threads = max(1, sum(self._client.nthreads().values()))  # workers come and go
+            while handed_out < len(schedules) and len(running) < _QUEUED_PER_THREAD * threads:
+                size = min(MAX_BATCH, 1 + (len(schedules) - handed_out) // (_BATCHES_PER_THREAD * threads))
+                order = msgspec.json.encode((self._id, schedules[handed_out : handed_out + size], saves))
+                future = self._client.submit(cluster_worker.run, order, kit=self._kit, pure=False, retries=2)
+                future.add_done_callback(finished.put)
+                running[future], handed_out = handed_out, handed_out + size
             done = [finished.get(), *(finished.get() for _ in range(finished.qsize()))]
-            since_survey += len(done)
             for future, data in zip(done, self._gather(done), strict=True):
-                yield running.pop(future), _decode(data)
+                yield from enumerate(_decode(data), running.pop(future))
 
     def close(self) -> None:
         with suppress(Exception):  # a worker that does not hear this cleans up once it is idle
@@ -79,6 +75,6 @@ class ClusterRuns:
         except CannotStartError as error:
             raise CannotStartError(f"on the cluster, {error}") from None
         except KilledWorker:
-            raise CannotStartError("one schedule was on every cluster worker that died") from None
+            raise CannotStartError("one batch of schedules was on every cluster worker that died") from None
         except Exception as error:
             raise CannotStartError(f"the cluster failed ({error!r}). Run the check again to resume it") from error

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from indoubt.history.events import FileLock, FileWrite
 from indoubt.history.record import History
-from indoubt.history.report import Finding, Grade
-from indoubt.history.schedule import Fingerprint
+from indoubt.history.report import Finding, Grade, GradedRun
 from indoubt.history.timeline import compare_timelines
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import CLOCK_SHIFT_SECONDS, Baseline
@@ -18,8 +17,6 @@ from indoubt.tester.runner.lives import Lives
 from indoubt.tester.runner.plan import Plan
 
 LEAST_SAMPLE, MOST_SAMPLE, RUNS_PER_SAMPLED = 2, 20, 50
-
-Graded = tuple[History, Grade]
 
 
 def plan_exploration(pool: Pool, baseline: Baseline, *, derives: bool) -> Plan:
@@ -47,35 +44,38 @@ class DerivedSample:
 
     def __init__(self) -> None:
         self.count = 0
-        self._kept: list[Graded] = []
-        self._violating: dict[Kind, set[Fingerprint]] = {}
+        self._kept: list[GradedRun] = []
+        self._kinds: set[Kind] = set()
         self._chance = random.Random(0)
 
-    def add(self, history: History, grade: Grade) -> None:
+    def add(self, run: GradedRun) -> None:
         self.count += 1
         place = self._chance.randrange(self.count)
         if place < MOST_SAMPLE:
-            self._kept.insert(place, (history, grade))
+            self._kept.insert(place, run)
             del self._kept[MOST_SAMPLE:]
-        for violation in grade.violations:
-            self._violating.setdefault(kind_of(violation), set()).add(history.schedule.fingerprint())
+        self._kinds.update(map(kind_of, run.violations))
 
     def find_difference(self, findings: Sequence[Finding], run_all: RunAll) -> str | None:
         """The findings have been replayed for real. An agent whose real runs differ too is not held to more."""
         for finding in findings:
-            if finding.flaky and finding.schedule.fingerprint() in self._violating.get(kind_of(finding), ()):
+            if finding.flaky and kind_of(finding) in self._kinds:
                 return f"showed {finding.code}, and its replay did not"
         sample = self._kept[: LEAST_SAMPLE + self.count // RUNS_PER_SAMPLED]
-        for result in list(run_all([history.schedule for history, _ in sample])):
-            derived, real = sample[result[0]], result[1:]
-            difference = _compare(derived, real)
-            if difference and not _compare(real, next(run_all([derived[0].schedule]))[1:]):
+        for position, history, grade in list(run_all([run.schedule for run in sample])):
+            first = _as_run(history, grade)
+            difference = _compare(sample[position], first)
+            if difference and not _compare(first, _as_run(*next(run_all([first.schedule]))[1:])):
                 return f"differed from a real one: {difference}"
         return None
 
 
-def _compare(first: Graded, second: Graded) -> str | None:
-    verdicts = [(grade.verdict, sorted({each.code for each in grade.violations})) for _, grade in (first, second)]
+def _as_run(history: History, grade: Grade) -> GradedRun:
+    return GradedRun.of(history, grade.verdict, grade.violations, grade.reasons)
+
+
+def _compare(first: GradedRun, second: GradedRun) -> str | None:
+    verdicts = [" ".join([run.verdict, *sorted({each.code for each in run.violations})]) for run in (first, second)]
     if verdicts[0] != verdicts[1]:
-        return f"one is {verdicts[0][0]}, and the other {verdicts[1][0]}"
-    return compare_timelines(first[0], second[0])
+        return f"one is {verdicts[0]}, and the other {verdicts[1]}"
+    return compare_timelines(first.history, second.history)

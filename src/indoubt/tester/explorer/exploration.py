@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from indoubt.checker import grade
 from indoubt.history.events import AnyEvent
 from indoubt.history.record import History
-from indoubt.history.report import Skip
+from indoubt.history.report import GradedRun, Skip, unpack_events
 from indoubt.history.schedule import Fault, Fingerprint, Schedule
-from indoubt.tester.executors.local import Result, Runs
+from indoubt.tester.executors.local import Result, Runs, can_save
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import Baseline
 from indoubt.tester.explorer.derived import DerivedSample
@@ -21,6 +21,8 @@ MAX_SINGLE_FAULT_RUNS = 20_000
 DEEPER_RUNS = 2_000
 # Of those, the pairs with a fault at a file or a second copy get as many as make this many events of the clean run.
 LOCAL_PAIR_EVENTS = 5_000
+
+_CUT_SHORT = ("limit", "deadline", "retry_storm")
 
 Progress = Callable[[int, int, int], None]  # the depth, its finished runs, and all its runs
 MakeHistory = Callable[[Schedule, list[AnyEvent], str], History]
@@ -35,7 +37,7 @@ class Exploration:
         setup = pool.setup
         self._options, self._baseline, self._tally = setup.options, baseline, tally
         self._history, self._progress, self._agent = history, progress, setup.contract.agent
-        self._can_save = pool.can_save and setup.has_clock and baseline.plan.jumps
+        self._can_save = can_save(pool, baseline.plan)
         self._frontier = Frontier(setup.contract, setup.options, baseline.history, baseline.traits)
         self._regressions: dict[Fingerprint, tuple[Schedule, Result]] = {}
 
@@ -65,9 +67,8 @@ class Exploration:
             self._run_level(runs, level, goes_on=not is_last or options.random_runs > 0)
         # Those that exploration reached were counted there, and one that no longer fires tests nothing.
         for schedule, result in self._regressions.values():
-            graded = grade(history := self._history(schedule, result.events, result.run_id))
-            if graded.violations or not graded.unfired:
-                self._tally.add(history, graded)
+            if result.grade.violations or not result.grade.unfired:
+                self._count(schedule, result, 0)
         if options.random_runs:
             self._run_random(runs)
 
@@ -76,7 +77,7 @@ class Exploration:
         failing = 0
         for position, result in runs.run(schedules, saves=self._can_save):
             self._regressions[schedules[position].fingerprint()] = schedules[position], result
-            failing += bool(grade(self._history(schedules[position], result.events, result.run_id)).violations)
+            failing += bool(result.grade.violations)
         if schedules:
             self._baseline.notes.append(f"Saved failures ran first: {failing} of {len(schedules)} still fail.")
 
@@ -102,18 +103,27 @@ class Exploration:
 
     def _run_level(self, runs: Runs, level: Level, *, goes_on: bool) -> None:
         schedules = level.schedules
-        self.tried.update(schedule.fingerprint() for schedule in schedules)
+        if goes_on:  # only a smaller schedule is ever looked up
+            self.tried.update(schedule.fingerprint() for schedule in schedules)
         depth = max((len(schedule.faults) for schedule in schedules), default=0)
         self._progress(depth, 0, len(schedules))
         for finished, (position, result) in enumerate(self._results(runs, schedules, self._can_save and goes_on), 1):
-            graded = grade(history := self._history(schedules[position], result.events, result.run_id))
-            self._tally.add(history, graded, level.ranks[position])
-            if result.is_derived:
-                self.derived.add(history, graded)
-            was_cut_short = getattr(history.events[-1], "reason", None) in ("limit", "deadline", "retry_storm")
-            if goes_on and not graded.unfired and not was_cut_short:
-                self._frontier.extend(level.ranks[position], history, result.states)
+            self._count(schedules[position], result, level.ranks[position])
+            if goes_on and not result.grade.unfired:
+                history = self._unpack(schedules[position], result)
+                if getattr(history.events[-1], "reason", None) not in _CUT_SHORT:
+                    self._frontier.extend(level.ranks[position], history, result.states)
             self._progress(depth, finished, len(schedules))
+
+    def _count(self, schedule: Schedule, result: Result, rank: int) -> None:
+        grade, terms = result.grade, self._baseline.history.contract
+        run = GradedRun(terms, schedule, result.packed_events, grade.verdict, grade.violations, grade.reasons)
+        self._tally.add_packed(run, grade, rank, partial(self._unpack, schedule, result))
+        if result.is_derived:
+            self.derived.add(run)
+
+    def _unpack(self, schedule: Schedule, result: Result) -> History:
+        return self._history(schedule, unpack_events(result.packed_events), result.run_id)
 
     def _results(self, runs: Runs, schedules: list[Schedule], saves: bool) -> Iterator[tuple[int, Result]]:
         fresh = []

@@ -45,24 +45,34 @@ class Tally:
         self._examples: dict[object, _Example] = {}
 
     def add(self, history: History, grade: Grade, position: int = 0) -> None:
+        run = GradedRun.of(history, grade.verdict, grade.violations, grade.reasons)
+        self.add_packed(run, grade, position, lambda: history, is_explored=history.explored)
+
+    def add_packed(
+        self, run: GradedRun, grade: Grade, position: int, history: Callable[[], History], *, is_explored: bool = True
+    ) -> None:
+        """`history` is called only for a run that becomes an example."""
         self.verdicts[grade.verdict] += 1
-        self.not_covered += history.explored and bool(grade.unfired)
-        for fault in history.schedule.faults[-1:]:
+        self.not_covered += is_explored and bool(grade.unfired)
+        for fault in run.schedule.faults[-1:]:
             row = self._matrix.setdefault(" ".join(filter(None, (fault.event, fault.kind, fault.phase))), {})
             row[grade.verdict] = row.get(grade.verdict, 0) + 1
-        rank = len(history.schedule.faults), position
+        rank = len(run.schedule.faults), position
         known = len(self._examples)
         for kind, violation in {kind_of(violation): violation for violation in reversed(grade.violations)}.items():
             if self._on_finding is not None and kind not in self._examples:
                 self._on_finding(violation)
-            self._keep(kind, _Example(rank, as_finding(violation, history)))
+            if kind in self._examples and self._examples[kind].rank <= rank:
+                self._examples[kind].entry.runs += 1
+            else:
+                self._keep(kind, _Example(rank, as_finding(violation, history())))
         for reason in grade.reasons:
-            remark = Remark(kind="inconclusive", message=reason, schedule=history.schedule)
+            remark = Remark(kind="inconclusive", message=reason, schedule=run.schedule)
             if grade.verdict == "contained_failure":
                 remark.kind = "half_done" if grade.half_done else "stuck" if grade.stuck else "stopped"
             self._keep((remark.kind, reason, None), _Example(rank, remark))
         if self._has_room() or len(self._examples) > known:
-            self._keep_run(rank, GradedRun.of(history, grade.verdict, grade.violations, grade.reasons))
+            self._keep_run(rank, run)
 
     def add_doubt(self, message: str) -> None:
         """One that is about the check, and no run of it."""

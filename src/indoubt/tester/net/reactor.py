@@ -5,6 +5,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 _MOST_AT_ONCE = 64
+_MOST_ROUTINE_ROUNDS, _ROUTINE_SECONDS = 100, 0.001
+
+Callback = Callable[[], bool | None]  # True if that was routine, and no reason for the loop around it to look up
 
 
 class Closable(Protocol):
@@ -16,13 +19,13 @@ class Reactor:
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        self._callbacks: dict[int, tuple[Callable[[], None], str | None]] = {}
+        self._callbacks: dict[int, tuple[Callback, str | None]] = {}
         # The worker whose connection is being served. What is watched meanwhile is taken to be that worker's too.
         self.owner: str | None = None
         self._changed: set[int] = set()  # since the kernel last said what is ready
         self.pipes: set[Closable] = set()  # closed with the reactor, if they are still open then
 
-    def watch(self, descriptor: int, callback: Callable[[], None], *, writable: bool = False) -> None:
+    def watch(self, descriptor: int, callback: Callback, *, writable: bool = False) -> None:
         _, owner = self._callbacks.get(descriptor, (None, self.owner))
         self.forget(descriptor)
         self._epoll.register(descriptor, select.EPOLLOUT if writable else select.EPOLLIN)
@@ -35,15 +38,23 @@ class Reactor:
 
     def poll(self, seconds: float) -> bool:
         """Serve what is ready within `seconds`, and say whether anything was."""
-        ready = self._epoll.poll(seconds, _MOST_AT_ONCE)
+        if not (ready := self._epoll.poll(seconds, _MOST_AT_ONCE)):
+            return False
+        for _ in range(_MOST_ROUTINE_ROUNDS):
+            if not self._serve(ready) or not (ready := self._epoll.poll(min(seconds, _ROUTINE_SECONDS), _MOST_AT_ONCE)):
+                break
+        return True
+
+    def _serve(self, ready: list[tuple[int, int]]) -> bool:
+        is_routine = True
         self._changed.clear()
         for descriptor, _ in ready:
             # An earlier callback may have closed this descriptor, or even reused its number.
             if descriptor not in self._changed:
                 callback, self.owner = self._callbacks[descriptor]
-                callback()
+                is_routine = bool(callback()) and is_routine
         self.owner = None
-        return bool(ready)
+        return is_routine
 
     def close(self) -> None:
         for pipe in list(self.pipes):

@@ -44,6 +44,12 @@ class LifePlayer:
 
         The clock stays held. Raises UnknownLifeError.
         """
+        played = self._play_steps(life)
+        if self._stage.must_stop():  # a real worker would have been stopped on the way
+            raise UnknownLifeError
+        return played
+
+    def _play_steps(self, life: Life) -> tuple[Life, WorkerExit, Files]:
         heard, position = life.start, 0
         while True:
             step = life.steps[position]
@@ -68,7 +74,7 @@ class LifePlayer:
             self._stage.dispatch(inputs.WorkerSaid(self._worker, copy(said)))
         self._pass_time(step.time)
         self._clock.skipped = self._skipped + step.skipped
-        if self._hearing.unread or self._stage.must_stop():
+        if self._hearing.unread:
             raise UnknownLifeError
 
     def _pass_time(self, seconds: float) -> None:

@@ -308,7 +308,7 @@ class Runner:
             self._dispatch(inputs.StopRequested(worker.name, end))
 
     def _play(self, derivation: Derivation, life: Life) -> None:
-        self._life_to_play, self._is_derived, worker = None, True, self._workers.current
+        self._is_derived, worker = True, self._workers.current
         stage = Stage(
             self._dispatch,
             lambda endpoint, *request: self._http_handlers[endpoint].on_request(*request),
@@ -316,6 +316,7 @@ class Runner:
             lambda: self._find_reason_to_stop(worker) is not None,
         )
         exit_ = self._queue.describe_exit(derivation.play(stage, life), worker, was_idle=False)
+        self._life_to_play = None
         self._dispatch(inputs.WorkerGone(worker.name))
         self._clear_up()
         self._dispatch(inputs.WorkerEnded(worker.name, exit_, has_finished_job=False))
@@ -401,9 +402,11 @@ class Runner:
         with boundary.serving(service, caller):
             self._switchboard.submit(worker.name, boundary, caller, open_call())
 
-    def _serve_trap(self, serve: Callable[[], None]) -> None:
+    def _serve_trap(self, serve: Callable[[], None]) -> bool:
         serve()
+        is_routine = not (self._files.arrived or self._sandbox.attempts)
         self._submit_file_calls()
+        return is_routine
 
     def _take_file_call(self, trap: Trap) -> None:
         if self._launcher.processes.is_helpers(trap.pid):
@@ -428,6 +431,8 @@ class Runner:
 
     def _catch_up(self) -> None:
         """What the worker said or saved before a call goes on record before the call does."""
+        if self._life_to_play is not None:
+            return
         self._read_stores()
         self._workers.current.stdout.drain()
         self._notes.drain()
