@@ -60,7 +60,9 @@ def test_a_kill_at_any_write_is_cut_from_a_longer_life(project, is_shell):
     need_namespaces()
     if is_shell:
         need("curl")
-        script = 'test -s done && exit\n: >done\ncurl -sf --max-time 5 -d order=A-17 "$SHOP_URL/refunds" && echo yes >done'
+        script = (
+            'test -s done && exit\n: >done\ncurl -sf --max-time 5 -d order=A-17 "$SHOP_URL/refunds" && echo yes >done'
+        )
         project.write(command=["sh", "run.sh"]).file("run.sh", script)
     else:
         project.write("""
@@ -75,25 +77,33 @@ def test_a_kill_at_any_write_is_cut_from_a_longer_life(project, is_shell):
     assert [(finding["code"], finding["flaky"]) for finding in tuned["findings"]] == [("DUPLICATE_EFFECT", False)]
 
 
-def test_a_check_starts_again_with_real_workers_if_a_derived_run_misleads(project, tmp_path):
-    """The agent finds out what the last reply was not, from a file that a recording leaves out."""
+def test_a_check_starts_again_with_real_workers_if_a_derived_run_misleads(project):
+    """The agent keeps something of its job among an interpreter's own files, which a recording leaves out."""
     need_namespaces()
     project.write("""
         os.makedirs("__pycache__", exist_ok=True)
-        if not os.path.exists("__pycache__/sent"):
-            open("__pycache__/sent", "w").close()
-            post()
-        else:
-            say("unknown")
+        if os.path.exists("__pycache__/failure"):
+            post(path="/failures/" + open("__pycache__/failure").read())
+        try:
+            post(key="k")
+        except OSError as error:
+            open("__pycache__/failure", "w").write(f"status{error.code}")
+            raise
     """)
-    (tuned, derived), (_, real) = (outcomes(project, "--jobs", 1, "--prune", way) for way in ("sound", "none"))
+    (tuned, derived), (_, real) = (
+        outcomes(project, "--faults", "error", "--jobs", 1, "--prune", way) for way in ("sound", "none")
+    )
     assert derived == real
     assert tuned["derived_runs"] == 0
     assert any(note.startswith("Every worker ran for real, because a derived run") for note in tuned["notes"])
 
 
 def test_the_summary_says_how_many_runs_were_derived(project):
-    summary = " ".join(indoubt("check", project.write("post(key='k')", tables=REFUND).folder, "--depth", 1, cwd=project.root).stdout.split())
+    summary = " ".join(
+        indoubt(
+            "check", project.write("post(key='k')", tables=REFUND).folder, "--depth", 1, cwd=project.root
+        ).stdout.split()
+    )
     derived = json.loads((project.root / ".indoubt" / "report.json").read_text())["derived_runs"]
     assert derived > 1
     assert f"Derived: in {derived} runs, a recording stood in" in summary

@@ -12,7 +12,7 @@ POST = 'curl -sf -d order=A-17 -H "Idempotency-Key: k" "$SHOP_URL/refunds"'
 WAITS = {
     "sleep": "sleep 3600",
     "select": "perl -e 'select(undef, undef, undef, 3600)'",
-    "event loop": "node -e 'const t = performance.now(); setTimeout(() => process.exit(+(performance.now() - t < 3599e3)), 3600e3)'",
+    "event loop": "node -e 'setTimeout(() => process.exit(+(performance.now() < 3599e3)), 3600e3)'",
     "deadline": "node -e 'Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 3600e3)'",
 }
 
@@ -80,10 +80,13 @@ def test_a_finding_in_node_names_the_users_line(project, call):
     library = """
         const http = require("node:http");
         exports.post = (body) => new Promise((done, fail) => setTimeout(() => {
-          http.request(`${process.env.SHOP_URL}/refunds`, { method: "POST" }, (reply) => done(reply.resume())).on("error", fail).end(body);
+          const request = http.request(`${process.env.SHOP_URL}/refunds`, { method: "POST" });
+          request.on("response", (reply) => done(reply.resume())).on("error", fail).end(body);
         }, 1));
     """
     project.file("node_modules/vendor/index.js", library)
-    project.file("agent.mjs", f"import {{ post }} from 'vendor';\nconst body = '{{\"order\": \"A-17\"}}';\nawait null;\n{call}\n")
+    project.file(
+        "agent.mjs", f"import {{ post }} from 'vendor';\nconst body = '{{\"order\": \"A-17\"}}';\nawait null;\n{call}\n"
+    )
     (finding,) = project.write(command=["node", "agent.mjs"]).run(CRASH_AFTER)["findings"]
     assert (finding["code"], finding["site"]) == ("DUPLICATE_EFFECT", "agent.mjs:4")

@@ -79,10 +79,16 @@ def _put_twins_apart(schedules: Sequence[Schedule]) -> list[int]:
     turns = []
     for schedule in schedules:
         view = msgspec.json.encode([_as_seen(fault) for fault in schedule.faults])
-        is_kill = any(CATALOG[fault.kind].worker == "dies" for fault in schedule.faults[-1:])
-        turns.append(seen[view] + is_kill)  # a kill can be cut from any longer life
+        turns.append(seen[view] + sum(map(_lateness, schedule.faults[-1:])))
         seen[view] += 1
     return sorted(range(len(schedules)), key=turns.__getitem__)
+
+
+def _lateness(fault: Fault) -> int:
+    """A kill can be cut from a longer life, such as the whole one that a second delivery follows."""
+    if fault.event == "worker.exit":
+        return -1
+    return int(CATALOG[fault.kind].worker == "dies")
 
 
 def _as_seen(fault: Fault) -> object:

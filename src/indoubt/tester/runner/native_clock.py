@@ -46,7 +46,7 @@ class NativeClock:
     def jump(self, seconds: float) -> None:
         """Call while the sandbox is idle. Where this system forbids it, waits take real time from now on."""
         try:
-            self.stamp_files()
+            self._stamp_changes()
             for pid in descendants(self._sandbox.init_pid)[1:]:
                 with suppress(ProcessLookupError, FileNotFoundError):  # it has ended, and awaits its parent
                     if not is_python(pid):
@@ -62,8 +62,12 @@ class NativeClock:
 
     def stamp_files(self) -> None:
         """The kernel dates files by the real time, which would make a fresh lock look stale to the next worker."""
+        if self.offset:
+            self._stamp_changes()
+
+    def _stamp_changes(self) -> None:
         workspace, since, self._stamped_at = self._sandbox.workspace, self._stamped_at, time.time_ns()
-        for path, status in workspace.list_changes() if self.offset else ():
+        for path, status in workspace.list_changes():
             is_fresh = since - _COARSE_NANOSECONDS <= status.st_mtime_ns <= self._stamped_at
             if is_fresh and self._stamped.get(path) != status.st_mtime_ns:
                 self._stamped[path] = stamp = status.st_mtime_ns + round(self.offset * 1e9)
