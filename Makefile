@@ -46,9 +46,9 @@ lint: $(VENV)/dev.installed
 	$(VENV)/bin/mypy --strict src
 	$(VENV)/bin/lint-imports
 
-# Every feature beside its peer or baseline. It takes about half an hour, and wants an idle machine.
+# Every feature beside its peer or baseline. It takes about an hour, and wants an idle machine.
 bench: $(VENV)/dev.installed
-	@for name in check scale grade study database ledger transaction watch server; do \
+	@for name in check runtime scale grade study database ledger transaction watch server; do \
 		$(VENV)/bin/python -u benchmarks/$${name}_speed.py || exit; done
 
 # Needs uv.

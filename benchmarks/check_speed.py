@@ -14,7 +14,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from measure import INDOUBT, ROOT, race_commands, run_command
+from measure import CALL_FAULTS, INDOUBT, ROOT, race_commands, run_command
 
 from indoubt.tester.executors.pool import Pool
 from indoubt.tester.explorer.baseline import learn_baseline
@@ -28,10 +28,13 @@ LARGE_RUNS = 400
 
 
 def time_check(contract, *words):
-    """The whole command, start-up, clean runs and reports included. As one shard, which also writes out its runs."""
+    """The whole command, start-up, clean runs and reports included. As one shard, which writes out its runs."""
     with tempfile.TemporaryDirectory() as out:
         cpu = sum(os.times()[2:4])
-        cost = run_command([INDOUBT, "check", contract, "--shard", "1/1", "--out", out, *words], codes=(0, 1, 3))
+        cost = run_command(
+            [INDOUBT, "check", contract, "--shard", "1/1", "--faults", CALL_FAULTS, "--out", out, *words],
+            codes=(0, 1, 3),
+        )
         cpu = sum(os.times()[2:4]) - cpu
         return read_shards([Path(out)])[0].report, cost, cpu
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 INDOUBT = str(Path(sys.executable).with_name("indoubt"))
+CALL_FAULTS = "crash,reset,timeout,error,late_commit,stream_cut,server_crash"
 
 sys.path.insert(0, str(ROOT / "tests"))
 

@@ -62,8 +62,9 @@ def is_full_only(item):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if is_full_only(item)])
-        items[:] = [item for item in items if not is_full_only(item)]
+        left_out = dict.fromkeys(filter(is_full_only, items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

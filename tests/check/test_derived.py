@@ -60,17 +60,16 @@ def test_a_kill_at_any_write_is_cut_from_a_longer_life(project, is_shell):
     need_namespaces()
     if is_shell:
         need("curl")
-        script = (
-            'test -s done && exit\n: >done\ncurl -sf --max-time 5 -d order=A-17 "$SHOP_URL/refunds" && echo yes >done'
-        )
+        script = 'test -s done && exit\ncurl -sf --max-time 5 -d order=A-17 "$SHOP_URL/refunds" && echo yes >done'
         project.write(command=["sh", "run.sh"]).file("run.sh", script)
     else:
         project.write("""
             if not (os.path.exists("done") and open("done").read()):
+                refund = post()
                 with open("done", "w") as done:
-                    done.write(post()["id"])
+                    done.write(refund["id"])
         """)
-    words = ["--faults", "crash,reset"]
+    words = ["--faults", "crash,reset", "--jobs", 1]
     (tuned, derived), (_, real) = (outcomes(project, *words, "--prune", way) for way in ("sound", "none"))
     assert derived == real
     assert tuned["derived_runs"] >= 4
@@ -82,19 +81,15 @@ def test_a_check_starts_again_with_real_workers_if_a_derived_run_misleads(projec
     need_namespaces()
     project.write("""
         os.makedirs("__pycache__", exist_ok=True)
-        if os.path.exists("__pycache__/failure"):
-            post(path="/failures/" + open("__pycache__/failure").read())
-        try:
-            post(key="k")
-        except OSError as error:
-            open("__pycache__/failure", "w").write(f"status{error.code}")
-            raise
+        if not os.path.exists("__pycache__/sent"):
+            post()
+            open("__pycache__/sent", "w").close()
     """)
     (tuned, derived), (_, real) = (
-        outcomes(project, "--faults", "error", "--jobs", 1, "--prune", way) for way in ("sound", "none")
+        outcomes(project, "--faults", "crash", "--jobs", 1, "--prune", way) for way in ("sound", "none")
     )
     assert derived == real
-    assert tuned["derived_runs"] == 0
+    assert (tuned.codes, tuned["derived_runs"]) == ({"DUPLICATE_EFFECT"}, 0)
     assert any(note.startswith("Every worker ran for real, because a derived run") for note in tuned["notes"])
 
 

@@ -21,6 +21,7 @@ from indoubt.tester.sandbox.workspace import Workspace
 # With an epoch, a restart waits for the next multiple of this, so that alike runs have their workers at equal times.
 START_GRID_SECONDS = 0.25
 
+_UNWATCHED_STATE = "/node_modules/"  # some programs keep their own files there, and no step would show a change
 _PLAYABLE_FATES = ("lives", "dies", "is_overtaken")
 
 
@@ -152,8 +153,10 @@ class Derivation:
         return hashlib.blake2b(repr(start).encode(), digest_size=16).digest()
 
     def _save_files(self) -> Files | None:
-        saved = self._workspace.save(keeps=self._is_jobs_file)
+        saved = self._workspace.save(keeps=lambda path: self._is_jobs_file(path) or _UNWATCHED_STATE in path)
         if saved is None or (saved and not self._workspace.looks_like_others):
+            return None
+        if any(_UNWATCHED_STATE in file.path for file in saved):
             return None
         return Files.of(saved, self._unix_time())
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 
 from indoubt.history import events
 from indoubt.history.events import Claim, FileWrite, Note, WorkerExit
 from indoubt.tester.engine import inputs
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.engine.journal import Journal
+from indoubt.tester.net.http_server import Client, Request
 from indoubt.tester.runner import lives
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.runner.lives import Action, Files, Hearing, Life, Step
@@ -92,6 +94,12 @@ class LifeRecorder:
         step.heard = self._heard = self._hearing.read_into(self._heard)
         if isinstance(action, lives.UsedFile | lives.CameToRest):
             self._files = None
+
+    @contextmanager
+    def sending(self, endpoint: str, client: Client, request: Request) -> Iterator[None]:
+        with self.step(lives.Sent(endpoint, request)) as position:
+            client.listener = partial(self._hearing.note_reply, position)
+            yield
 
     def finish(self, exit_: WorkerExit, unjudged_databases: Collection[str]) -> Life | None:
         """Call once the worker is gone, and before its end is recorded."""

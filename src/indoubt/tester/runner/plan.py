@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from indoubt.history.events import AnyEvent
 from indoubt.history.schedule import Schedule
 from indoubt.tester.boundaries.learning import Calibration, Observations
+from indoubt.tester.engine.workers import RestartRules
 from indoubt.tester.runner.lives import Life, Lives
 from indoubt.tester.runner.savepoint import Savepoint
+from indoubt.tester.runner.setup import Setup
 from indoubt.tester.sandbox.workspace import SavedFile
 
 
@@ -55,3 +57,17 @@ class RunOutcome:
     observations: Observations
     seed: Seed | None = None  # of a run that seeds, if it succeeded
     is_derived: bool = False  # one of its workers was played from a recording
+
+
+def restart_rules(setup: Setup, plan: Plan) -> RestartRules:
+    contract = setup.contract
+    return RestartRules(
+        restarts=contract.agent.restarts,
+        steps=1 + len(contract.agent.then),
+        seconds=plan.restart_seconds if plan.jumps else 0.0,
+        jobs=frozenset(contract.jobs),
+        records_resume=contract.workflow is not None or bool(contract.longest_key_lifetime),
+        key_lifetime=0.0 if setup.options.cold else contract.longest_key_lifetime,
+        kills_at_rest=plan.kills_at_rest,
+        is_server=contract.agent.trigger is not None,
+    )

@@ -11,12 +11,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from indoubt.history.events import Blocked, RunEnd, ToolCall, Unserved, WorkerExit
-from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, HttpHandler, RunContext
+from indoubt.history.events import Blocked, RunEnd, Unserved, WorkerExit
+from indoubt.tester.boundaries.base import Accepted, Boundary, Caller, RunContext
 from indoubt.tester.boundaries.data.boundary import DataBoundary
 from indoubt.tester.boundaries.data.servers import Servers
 from indoubt.tester.boundaries.files.boundary import FilesBoundary
-from indoubt.tester.boundaries.http.caller import serve_http
 from indoubt.tester.boundaries.learning import Observations
 from indoubt.tester.boundaries.workflow.boundary import WorkflowBoundary
 from indoubt.tester.contract.model import seconds
@@ -24,27 +23,26 @@ from indoubt.tester.engine import commands, inputs
 from indoubt.tester.engine.calls import Call
 from indoubt.tester.engine.engine import Engine
 from indoubt.tester.engine.journal import Journal
-from indoubt.tester.engine.workers import RestartRules
 from indoubt.tester.errors import CannotStartError
 from indoubt.tester.faults import CATALOG
-from indoubt.tester.net.http_server import Client, Request
 from indoubt.tester.net.reactor import Reactor
 from indoubt.tester.net.tls import Authority
-from indoubt.tester.probe.protocol import SITE_HEADER
 from indoubt.tester.runner.backoff import BACKOFF_SECONDS, age_files
 from indoubt.tester.runner.clock import RunClock
 from indoubt.tester.runner.derivation import Derivation, can_be_derived
+from indoubt.tester.runner.file_calls import FileCalls
 from indoubt.tester.runner.guard_reports import GuardReports
+from indoubt.tester.runner.http_front import HttpFront
 from indoubt.tester.runner.idle_handler import IdleHandler
 from indoubt.tester.runner.launcher import Launcher
 from indoubt.tester.runner.life_player import Stage
 from indoubt.tester.runner.life_recorder import LifeRecorder
 from indoubt.tester.runner.limits import MAX_EVENTS, Limits
-from indoubt.tester.runner.lives import Life, Sent
+from indoubt.tester.runner.lives import Life
 from indoubt.tester.runner.native_clock import NativeClock
 from indoubt.tester.runner.notes import Notes
 from indoubt.tester.runner.output import ClaimReader
-from indoubt.tester.runner.plan import Plan, RunOutcome, Seed
+from indoubt.tester.runner.plan import Plan, RunOutcome, Seed, restart_rules
 from indoubt.tester.runner.preloading import Preloading
 from indoubt.tester.runner.queue_worker import QueueWorker
 from indoubt.tester.runner.savepoint import Savepoint
@@ -56,7 +54,6 @@ from indoubt.tester.runner.world_state import WorldState, digest_state
 from indoubt.tester.runner.wrapped_python import WrappedPythons
 from indoubt.tester.sandbox.idleness import is_asleep
 from indoubt.tester.sandbox.sandbox import Sandbox
-from indoubt.tester.sandbox.supervisor import Trap
 
 MAX_SEEDED_BYTES = 256 * 2**20
 
@@ -97,7 +94,7 @@ class Runner:
         self._world: WorldState = pickle.loads(start.world) if (start := resume or seed) else {}
         self._journal = Journal(self._clock.now, resume.events if resume else ())
         self._engine = Engine(
-            plan.schedule, self._restart_rules(), self._journal, finds_concurrency=plan.finds_concurrency
+            plan.schedule, restart_rules(setup, plan), self._journal, finds_concurrency=plan.finds_concurrency
         )
         self._observations = observations = Observations()
         self._reactor = Reactor()
@@ -121,7 +118,7 @@ class Runner:
         self._derivation: Derivation | None = None
         self._life_to_play: Life | None = None
         self._is_derived = resume is not None and resume.is_derived
-        self._http_handlers: dict[str, HttpHandler] = {}
+        self._front = HttpFront(self._notes, self._find_recorder, self._workers.read_output)
         self._needs_worker = True
         self._has_lost_machine = False
         self._end: RunEnd | None = None
@@ -131,7 +128,9 @@ class Runner:
             self._journal.on_event = watcher.show_event
             watcher.begin_run(self._plan.schedule, self._journal.events)
         with closing(self._reactor), ExitStack() as cleanup:
-            self._open(cleanup)
+            self._open_boundaries(cleanup)
+            self._watch_sandbox(cleanup)
+            self._open_shortcuts()
             cleanup.callback(self._close_processes)
             while self._end is None:
                 self._step()
@@ -165,20 +164,7 @@ class Runner:
         vars(self).clear()  # its parts all refer back to it, and would keep their payloads until a full collection
         return ended
 
-    def _restart_rules(self) -> RestartRules:
-        contract, plan = self._contract, self._plan
-        return RestartRules(
-            restarts=contract.agent.restarts,
-            steps=1 + len(contract.agent.then),
-            seconds=plan.restart_seconds if plan.jumps else 0.0,
-            jobs=frozenset(contract.jobs),
-            records_resume=contract.workflow is not None or bool(contract.longest_key_lifetime),
-            key_lifetime=0.0 if self._setup.options.cold else contract.longest_key_lifetime,
-            kills_at_rest=plan.kills_at_rest,
-            is_server=contract.agent.trigger is not None,
-        )
-
-    def _open(self, cleanup: ExitStack) -> None:
+    def _open_boundaries(self, cleanup: ExitStack) -> None:
         sandbox, reactor, authority = self._sandbox, self._reactor, self._host.authority
         context = RunContext(
             contract=self._contract,
@@ -216,10 +202,12 @@ class Runner:
                 if isinstance(boundary, DataBoundary):
                     self._data = boundary
                 for endpoint in needs.endpoints:
-                    if handler := boundary.http_handler(endpoint.name):
-                        self._http_handlers[endpoint.name] = handler
+                    self._front.add(boundary, endpoint.name)
                     accept = partial(self._accept, boundary, endpoint.name)
                     self._switchboard.listen(reactor, sandbox.listeners[endpoint.name], accept)
+
+    def _watch_sandbox(self, cleanup: ExitStack) -> None:
+        sandbox, reactor = self._sandbox, self._reactor
         if HAND_OVER_ENDPOINT in sandbox.listeners:
             wrapped = WrappedPythons(
                 sandbox,
@@ -237,10 +225,16 @@ class Runner:
         self._files.can_lose_machine = any(
             CATALOG[each.kind].also == "loses_unsynced" for each in self._plan.schedule.faults
         )
-        sandbox.on_file_call = self._take_file_call
+        self._file_calls = FileCalls(
+            self._files, self._engine, self._workers, self._launcher.processes, self._switchboard, self._read_stores
+        )
+        sandbox.on_file_call = self._file_calls.take
         sandbox.on_clock_call = self._native.take
         for name in ("on_file_call", "on_clock_call"):
             cleanup.callback(setattr, sandbox, name, None)
+
+    def _open_shortcuts(self) -> None:
+        sandbox, reactor = self._sandbox, self._reactor
         if self._plan.lives is not None and can_be_derived(self._plan):
             self._derivation = Derivation(
                 self._plan,
@@ -289,7 +283,7 @@ class Runner:
         if self._derivation is not None and self._life_to_play is not None:
             self._play(self._derivation, self._life_to_play)
             return
-        self._submit_file_calls()
+        self._file_calls.submit_held()
         worker = self._workers.current
         if self._engine.awaits_rest:
             self._idle.wait_for_rest()
@@ -311,7 +305,7 @@ class Runner:
         self._is_derived, worker = True, self._workers.current
         stage = Stage(
             self._dispatch,
-            lambda endpoint, *request: self._http_handlers[endpoint].on_request(*request),
+            self._front.serve,
             partial(self._switchboard.submit, worker.name, self._files, None),
             lambda: self._find_reason_to_stop(worker) is not None,
         )
@@ -321,12 +315,11 @@ class Runner:
         self._clear_up()
         self._dispatch(inputs.WorkerEnded(worker.name, exit_, has_finished_job=False))
 
-    @property
-    def _recorder(self) -> LifeRecorder | None:
+    def _find_recorder(self) -> LifeRecorder | None:
         return None if self._derivation is None else self._derivation.recorder
 
     def _dispatch(self, given: inputs.Input) -> None:
-        if (recorder := self._recorder) is not None and (action := recorder.describe(given)) is not None:
+        if (recorder := self._find_recorder()) is not None and (action := recorder.describe(given)) is not None:
             with recorder.step(action):
                 self._obey(self._engine.handle(given))
         else:
@@ -368,26 +361,8 @@ class Runner:
     def _accept(self, boundary: Boundary, endpoint: str, accepted: Accepted) -> None:
         worker = self._workers.behind_connection(accepted)
         self._reactor.owner = worker.name
-        if handler := self._http_handlers.get(endpoint):
-            on_request = partial(self._take_request, endpoint, accepted[1])
-            worker.connections.add(serve_http(boundary.context, handler.service, accepted, on_request))
-            return
-        if self._recorder is not None:
-            self._recorder.give_up()
-        if (pipe := boundary.accept(endpoint, accepted)) is not None:
+        if (pipe := self._front.accept(boundary, endpoint, accepted)) is not None:
             worker.connections.add(pipe)
-
-    def _take_request(self, endpoint: str, port: int, client: Client, request: Request) -> None:
-        self._notes.drain()
-        request.site = self._notes.take_site(port, request.headers.pop(SITE_HEADER, None))
-        on_request = self._http_handlers[endpoint].on_request
-        if self._derivation is None or self._derivation.recorder is None:
-            on_request(client, request)
-            return
-        self._workers.current.stdout.drain()
-        with self._derivation.recorder.step(Sent(endpoint, request)) as position:
-            client.listener = partial(self._derivation.hearing.note_reply, position)
-            on_request(client, request)
 
     def _submit(self, boundary: Boundary, service: str, caller: Caller, open_call: Callable[[], Call]) -> None:
         worker = self._workers.behind_request()
@@ -405,36 +380,15 @@ class Runner:
     def _serve_trap(self, serve: Callable[[], None]) -> bool:
         serve()
         is_routine = not (self._files.arrived or self._sandbox.attempts)
-        self._submit_file_calls()
+        self._file_calls.submit_held()
         return is_routine
-
-    def _take_file_call(self, trap: Trap) -> None:
-        if self._launcher.processes.is_helpers(trap.pid):
-            return
-        if trap.name in ("fcntl", "flock") and self._workers.is_waiting_copys(trap.pid):
-            self._files.defer(trap)
-            return
-        # A function that is an effect, and runs for real, is judged as a whole: nobody could tell what half of it did.
-        is_in_effect = any(
-            isinstance(call.event, ToolCall) and call.event.via == "function" and call.event.role == "write"
-            for call in self._engine.performing
-        )
-        self._files.take(trap, is_fault_point=not is_in_effect)
-
-    def _submit_file_calls(self) -> None:
-        while self._files.arrived:
-            caller = self._files.arrived.popleft()
-            worker = self._workers.behind_thread(caller.trap.pid)
-            worker.stdout.drain()
-            self._read_stores()
-            self._switchboard.submit(worker.name, self._files, caller, self._files.open(caller, worker.name))
 
     def _catch_up(self) -> None:
         """What the worker said or saved before a call goes on record before the call does."""
         if self._life_to_play is not None:
             return
         self._read_stores()
-        self._workers.current.stdout.drain()
+        self._workers.read_output()
         self._notes.drain()
         self._guards.drain()
         if not self._engine.workers.is_current_killed and (call := self._workflow.find_state_file_write()):

@@ -72,6 +72,9 @@ class WorkerProcesses:
         self.by_name[order.worker] = WorkerProcess(order.worker, Process(pid, code=0), output, output, None)
         self._dispatch(inputs.WorkerStarted(order.worker, pid, order.pause))
 
+    def read_output(self) -> None:
+        self.current.stdout.drain()
+
     def is_waiting_copys(self, thread: int) -> bool:
         return self._workers.other is not None and self.behind_thread(thread) is not self.current
 

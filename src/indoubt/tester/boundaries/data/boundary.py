@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -152,19 +153,19 @@ class DataBoundary(Boundary):
         is_state = any(matches_any(each, data_of(self.context.contract).state) for each in spellings)
         return Table(route, route, None, is_state, is_redis)
 
-    def _counts_undeclared(self, table: Table) -> bool:
+    @cached_property
+    def _counts_undeclared(self) -> bool:
         """With no effect declared, a table is one for `init`, and where there is nothing else to test."""
         contract = self.context.contract
         has_only_databases = set(contract.owners.values()) <= {"postgres", "redis"} and contract.workflow is None
-        if contract.effects or not (self.context.substitutes or has_only_databases):
-            return False
-        return not sounds_like_state(table.route, has_other_effects=False)
+        return not contract.effects and bool(self.context.substitutes or has_only_databases)
 
     def _record_effect(self, service: str, made: Made) -> None:
         context, table = self.context, made.table
         event = RowWrite(service, table.route, "undeclared_write", change=made.change, is_redis=table.is_redis)
         event.digest = digest(made.identity)
-        if table.effect is not None or self._counts_undeclared(table):
+        is_guessed = self._counts_undeclared and not sounds_like_state(table.route, has_other_effects=False)
+        if table.effect is not None or is_guessed:
             event.role, event.effects, event.identity = "write", [table.name], made.identity
             asked = context.contract.expected_fields.get(table.name, ())
             event.details = {name: as_text(made.row[name]) for name in asked if name in made.row}

@@ -39,6 +39,9 @@ class ProxyBoundary(Boundary):
     URL: ClassVar[str]
     PORTS: ClassVar[tuple[int, ...]]  # the usual one comes first
     SOCKETS: ClassVar[str]
+    DATABASE: ClassVar[Any]  # one for each service of a run
+    STATE: ClassVar[Any]  # of a database
+    SESSION: ClassVar[Any]  # one for each connection
 
     @classmethod
     def read_table(cls, table: object, folder: Path) -> dict[str, DatabaseServer]:
@@ -94,8 +97,20 @@ class ProxyBoundary(Boundary):
         super().__init__(context, state)
         self.sessions: list[Any] = []
         self._repeats, self._is_polled = Repeats(context), False
+        self.databases = {
+            name: self.DATABASE(context, name, state.setdefault(name, self.STATE()))
+            for name in context.contract.tables[self.TABLE]
+        }
 
-    def service_at(self, endpoint: str) -> str:
+    def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
+        service = self._service_at(endpoint)
+        session: Session = self.SESSION(self, service, accepted, self.databases[service])
+        return session.pipe
+
+    def keep_as_seed(self) -> Any:
+        return {name: database.keep_as_seed() for name, database in self.databases.items()}
+
+    def _service_at(self, endpoint: str) -> str:
         if endpoint.startswith(f"{self.TABLE}."):
             return endpoint.removeprefix(f"{self.TABLE}.")
         return str(list(self.context.contract.tables[self.TABLE])[int(endpoint.rpartition("-")[2])])

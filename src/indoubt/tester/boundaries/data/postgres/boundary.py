@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from indoubt.common.inputs import at, suggest
-from indoubt.tester.boundaries.base import Accepted, RunContext
 from indoubt.tester.boundaries.data.postgres.database import Database, DatabaseState
 from indoubt.tester.boundaries.data.postgres.session import PostgresSession
 from indoubt.tester.boundaries.data.proxy import COMMIT, QUERY, ProxyBoundary
 from indoubt.tester.boundaries.data.server_table import DatabaseServer, PostgresServer
 from indoubt.tester.contract.values import is_inside
-from indoubt.tester.net.pipes import Pipe
 
 
 class PostgresBoundary(ProxyBoundary):
@@ -23,6 +21,7 @@ class PostgresBoundary(ProxyBoundary):
     URL = "postgresql://postgres:stand-in@127.0.0.1:{port}/postgres"
     PORTS = (5432, 5433, 5434, 6432, 6543, 54322)
     SOCKETS = "*/.s.PGSQL.*"
+    DATABASE, STATE, SESSION = Database, DatabaseState, PostgresSession
 
     @classmethod
     def read_table(cls, table: object, folder: Path) -> dict[str, DatabaseServer]:
@@ -31,17 +30,6 @@ class PostgresBoundary(ProxyBoundary):
             with at(f"postgres.{name}.schema"):
                 find_schema_files(server, folder)
         return servers
-
-    def __init__(self, context: RunContext, state: dict[str, DatabaseState]) -> None:
-        super().__init__(context, state)
-        self._databases = {
-            name: Database(context, name, state.setdefault(name, DatabaseState()))
-            for name in context.contract.tables[self.TABLE]
-        }
-
-    def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
-        service = self.service_at(endpoint)
-        return PostgresSession(self, service, accepted, self._databases[service]).pipe
 
     def owes_reply(self) -> bool:
         return any(session.is_working for session in self.sessions)
@@ -52,12 +40,9 @@ class PostgresBoundary(ProxyBoundary):
     def prepare_savepoint(self) -> bool:
         if not super().prepare_savepoint():
             return False
-        for database in self._databases.values():
+        for database in self.databases.values():
             database.save()
         return True
-
-    def keep_as_seed(self) -> Any:
-        return {name: database.keep_as_seed() for name, database in self._databases.items()}
 
 
 def find_schema_files(server: Any, folder: Path) -> list[str]:

@@ -1,16 +1,13 @@
 """Redis, for any client, and the queues that are kept in it."""
 
 import re
-from typing import Any
 
-from indoubt.tester.boundaries.base import Accepted, RunContext
 from indoubt.tester.boundaries.data.boundary import check_row_effect
 from indoubt.tester.boundaries.data.proxy import COMMIT, QUERY, ProxyBoundary
 from indoubt.tester.boundaries.data.redis.database import Database, DatabaseState
 from indoubt.tester.boundaries.data.redis.session import RedisSession
 from indoubt.tester.boundaries.data.server_table import DatabaseServer
 from indoubt.tester.contract.model import Effect
-from indoubt.tester.net.pipes import Pipe
 
 
 class RedisBoundary(ProxyBoundary):
@@ -23,21 +20,11 @@ class RedisBoundary(ProxyBoundary):
     URL = "redis://127.0.0.1:{port}/0"
     PORTS = (6379, 6380)
     SOCKETS = "*/redis*.sock"
+    DATABASE, STATE, SESSION = Database, DatabaseState, RedisSession
 
     @classmethod
     def read_effect(cls, effect: Effect, place: str) -> Effect:
         return check_row_effect(effect, place)
-
-    def __init__(self, context: RunContext, state: dict[str, DatabaseState]) -> None:
-        super().__init__(context, state)
-        self._databases = {
-            name: Database(context, name, state.setdefault(name, DatabaseState()))
-            for name in context.contract.tables[self.TABLE]
-        }
-
-    def accept(self, endpoint: str, accepted: Accepted) -> Pipe:
-        service = self.service_at(endpoint)
-        return RedisSession(self, service, accepted, self._databases[service]).pipe
 
     def is_polled_for_work(self) -> bool:
         return super().is_polled_for_work() or any(session.is_blocked for session in self.sessions)
@@ -45,11 +32,8 @@ class RedisBoundary(ProxyBoundary):
     def find_redelivery(self) -> float | None:
         if self.context.contract.agent.enqueue is None:  # the agent is then more than the queue's worker
             return None
-        waits = (database.find_redelivery() for database in self._databases.values())
+        waits = (database.find_redelivery() for database in self.databases.values())
         return max((seconds for seconds in waits if seconds is not None), default=None)
 
     def has_failed_job(self) -> bool:
-        return any(database.has_failed_job() for database in self._databases.values())
-
-    def keep_as_seed(self) -> Any:
-        return {name: database.keep_as_seed() for name, database in self._databases.items()}
+        return any(database.has_failed_job() for database in self.databases.values())
