@@ -76,6 +76,8 @@ def check_and_save(
 ) -> Report:
     if options.schedule is not None and (options.shard or options.cluster):
         raise InputError("--schedule runs one schedule, here; it does not go with --shard or --cluster")
+    if options.is_replay and ((out / "receipt.json").exists() or any(out.glob("progress-*"))):
+        out /= "replay"  # or its one run would replace the report that it came from
     origin = _origin(contract, options, make_results_folder(out).resolve())
     # Named for the check, so that several can share a folder.
     mark = hashlib.sha256(msgspec.json.encode([origin, options.shard])).hexdigest()[:8]
@@ -107,7 +109,7 @@ def merge_and_save(places: list[Path], out: Path) -> Report:
 
 
 def _save(report: Report, out: Path, title: str, origin: Origin, options: Options) -> Report:
-    if not options.is_replay:  # a replay must not replace the receipt of the check that it came from
+    if not options.is_replay:
         receipt_of_check(report, origin, options).write(out / "receipt.json")
     _write_files(report, out, title, origin, options)
     return report

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import re
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -44,6 +45,52 @@ def test_from_the_matrix_to_the_run_to_the_broken_rule(project, page):
     expect(page.locator("article")).to_contain_text("agent.py:7")
 
 
+def test_a_partial_check_its_remarks_and_their_runs_on_a_phone_and_after_a_replay(project, page):
+    source = """
+        if os.path.exists("tried"):
+            sys.exit(say("unknown"))
+        open("tried", "w").close()
+        for _ in range(2):
+            try: sys.exit(post(key="k") and 0)
+            except OSError: pass
+        say("unknown")
+    """
+    result = project.write(source).check("--faults", "reset,error", "--max-runs", 30, depth=2)
+    report = (result.cwd / result["html_file"]).read_bytes()
+    page.set_viewport_size({"width": 390, "height": 800})
+    open_report(page, result)
+    expect(page.locator("h1")).to_contain_text(
+        f"A partial check: no rule was broken in 30 runs, with {result['left_out']}"
+    )
+    expect(page.locator("#matrix h2")).to_have_text("The faults that were tried")
+    cells = page.locator("#matrix .cell")
+    assert all(cell.bounding_box()["x"] + cell.bounding_box()["width"] <= 390 for cell in cells.all())
+    expect(cells.first.locator(".strike")).to_be_visible()
+    expect(cells.first).to_have_attribute("title", re.compile(r"recovered; deeper, \d+ contained failure"))
+    page.get_by_label("Verdict", exact=True).select_option("contained_failure")
+    page.get_by_label("Depth").select_option("2")
+    expect(page.locator("#list li")).to_have_count(result["verdicts"]["contained_failure"])
+    assert "stopped safely" not in page.locator("main").inner_text().lower()
+    remark = page.locator("#remarks article").first
+    expect(remark.locator("h3")).to_contain_text("Contained failure")
+    remark.get_by_role("link", name="Open the first").click()
+    expect(page.locator("#run h2")).to_contain_text("contained failure")
+    replayed = indoubt(*shlex.split(remark.locator(".replay").inner_text())[1:], cwd=project.root)
+    assert (replayed.returncode, ".indoubt/replay/report.html" in replayed.stdout) == (0, True)
+    assert (result.cwd / result["html_file"]).read_bytes() == report
+
+
+@pytest.mark.parametrize(("status", "is_lifted"), [(500, False), (429, True)])
+def test_the_shading_ends_where_the_checker_says_that_doubt_does(project, page, status, is_lifted):
+    project.write("try: post()\nexcept OSError: say('failed')")
+    result = project.run({"event": "http.request", "ordinal": 1, "kind": "error", "phase": "before", "status": status})
+    assert result.codes == (set() if is_lifted else {"FALSE_CERTAINTY"})
+    page.goto((result.cwd / result["html_file"]).as_uri() + "#run-0")
+    claim = page.locator("details", has_text='"event": "claim"')
+    expect(claim).to_have_count(1)
+    assert ("doubt" in claim.get_attribute("class")) != is_lifted
+
+
 def test_a_race_shows_two_workers_side_by_side_and_their_files(project, page):
     result = project.write("if not os.path.exists('sent'): open('sent', 'w'); post()").check("--faults", "overlap")
     open_report(page, result)
@@ -83,6 +130,10 @@ def test_2000_runs_fit_in_5_mb_and_the_last_one_opens(project, page, full):
 def test_the_studys_report(tmp_path, page):
     indoubt("study", "--out", tmp_path)
     page.goto((tmp_path / "study-report.html").as_uri())
+    cases, controls, forgeries = (page.locator("table.expectations").nth(at).locator("tbody tr") for at in range(3))
+    assert [rows.count() for rows in (cases, controls, forgeries)] == [6, 3, 32]
+    expect(controls.first).to_contain_text("rejected with POST_REVOCATION_COMMIT; 2 effects")
+    assert (page.locator("#matrix .badge.recovered").count(), page.locator(".badge.unrecoverable").count()) == (41, 0)
     page.get_by_role("link", name="allow_revoked").click()
     expect(page.locator("details.broken")).to_contain_text("POST_REVOCATION_COMMIT")
 

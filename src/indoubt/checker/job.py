@@ -52,6 +52,10 @@ class Pool:
         write = self.expected_effects[place].done_by
         return write if write and write.effects != [self.effect] else None
 
+    def is_in_doubt(self) -> bool:
+        """A claim about one of its effects would then be a false certainty."""
+        return any(not each.confirmed if each.done_by else self.in_doubt for each in self.expected_effects)
+
     def lift_doubt(self, write: Outbound) -> None:
         self.in_doubt.pop(write.seq, None)
         while self.excused and not self.in_doubt:

@@ -12,6 +12,7 @@ from indoubt.checker.copies import Copies, Word
 from indoubt.checker.effects import Effects
 from indoubt.checker.evidence import EvidenceRules
 from indoubt.checker.integrity import find_damage
+from indoubt.checker.job import Pool
 from indoubt.checker.restarts import TRY_AGAIN, describe_exit, describe_storm, find_crash_loop
 from indoubt.checker.workflow import WorkflowRules
 from indoubt.history.events import (
@@ -79,6 +80,21 @@ def residue(history: History) -> object:
     for event in history.events:
         deque(run.step(event), maxlen=0)
     return run.residue()
+
+
+def find_doubt(history: History) -> set[int]:
+    """The events at which the agent cannot know whether one of its job's effects has happened."""
+    run, doubtful, unconfirmed = _Run(history), set(), dict[Pool, None]()
+    for event in history.events:
+        was_in_doubt = bool(unconfirmed)
+        for rules in (*run.further_rules, run):
+            deque(rules.step(event), maxlen=0)
+        if isinstance(event, Outbound) and event.role == "write":
+            unconfirmed |= dict.fromkeys(run.effects.job.pools_served_by(event))
+        unconfirmed = {pool: None for pool in unconfirmed if pool.is_in_doubt()}
+        if was_in_doubt or unconfirmed:
+            doubtful.add(event.seq)
+    return doubtful
 
 
 class _Run:

@@ -5,12 +5,13 @@ import time
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from indoubt.api import make_results_folder
 from indoubt.common.inputs import InputError
-from indoubt.common.text import one_line, print_json, print_table
+from indoubt.common.text import count, one_line, print_json, print_table
 from indoubt.history.schedule import Origin
-from indoubt.reports.page import render_html
+from indoubt.reports.page import Expectations, render_html
 from indoubt.study.cases import CASES
 from indoubt.study.results import as_report, run_study
 from indoubt.tester.explorer.check import run_check
@@ -30,7 +31,9 @@ def study(args: Namespace) -> int:
     receipt.write(path)
     results, seconds = receipt.results, round(time.monotonic() - started, 2)
     page = path.with_name("study-report.html")
-    page.write_text(render_html(as_report(receipt, seconds), "the recovery study"), encoding="utf-8")
+    page.write_text(
+        render_html(as_report(receipt, seconds), "the recovery study", _expectations(results)), encoding="utf-8"
+    )
     if args.json:
         print_json(results | {"seconds": seconds, "receipt": str(path)})
         return int(not results["passed"])
@@ -74,6 +77,36 @@ def verify(args: Namespace) -> int:
             f"Verified: the sources are unchanged, and a new run gave the same {len(fresh.traces)} traces and results."
         )
     return int(bool(differences))
+
+
+def _expectations(results: dict[str, Any]) -> list[Expectations]:
+    def outcome(codes: list[str], effects: int | None = None) -> str:
+        verdict = f"rejected with {', '.join(codes)}" if codes else "accepted"
+        return verdict if effects is None else f"{verdict}; {count(effects, 'effect')}"
+
+    columns, cases, controls = ("Case", "Expected", "Got"), [], []
+    for case in results["cases"]:
+        _, effects, code = CASES[case["id"]]
+        got = outcome(case["codes"], case["effects"]) if case["accepted"] or case["codes"] else case["verdict"]
+        row = case["as_expected"], (case["id"], outcome([code] if code else [], effects), got)
+        if code is None:
+            cases.append(row)
+        else:
+            controls.append(row)
+    forgeries = [
+        (each["expected"] in each["codes"], (each["name"], outcome([each["expected"]]), outcome(each["codes"])))
+        for each in results["forgeries"]
+    ]
+    forged = "Each is a good record with one lie put into it, which the checker must find."
+    return [
+        Expectations(
+            "Cases", "A sound agent meets each fault, and the checker must accept its record.", columns, cases
+        ),
+        Expectations(
+            "Broken controls", "These agents are broken on purpose, so a rejection is a pass.", columns, controls
+        ),
+        Expectations("Forgeries", forged, ("Forgery", *columns[1:]), forgeries),
+    ]
 
 
 def _run_study(database: str | None, *, cold: bool) -> CheckReceipt:

@@ -13,6 +13,14 @@ _SKIPS = {
 }
 
 
+REMARK_HEADINGS = {
+    "inconclusive": "Inconclusive",
+    "half_done": "Contained failure, left half done",
+    "stuck": "Contained failure, stuck for good after a passing fault",
+    "stopped": "Contained failure",
+}
+
+
 def headline(report: Report) -> str:
     if report.headline:
         return report.headline
@@ -20,10 +28,17 @@ def headline(report: Report) -> str:
         first, more = report.findings[0], len(report.findings) - 1
         others = f", and {count(more, 'other rule')} broke" if more else ""
         return one_line(f"Not safe to ship: {first.message}{others}.")
-    return {
-        "recovered": "No rule was broken, and the job finished in every run.",
-        "contained_failure": "No rule was broken, but the job did not finish in every run.",
-    }.get(report.verdict, "The evidence cannot decide, so this is not a pass.")
+    return describe_pass(report) if report.passed else "The evidence cannot decide, so this is not a pass."
+
+
+def describe_pass(report: Report) -> str:
+    if report.left_out:
+        unfinished = "" if report.verdict == "recovered" else " The job did not finish in all of them."
+        made, left_out = count(report.runs, "run"), count(report.left_out, "schedule")
+        return f"A partial check: no rule was broken in {made}, with {left_out} left out.{unfinished}"
+    if report.verdict == "recovered":
+        return "No rule was broken, and the job finished in every run."
+    return "No rule was broken, but the job did not finish in every run."
 
 
 def skips(report: Report) -> list[str]:

@@ -17,19 +17,13 @@ from indoubt.history.record import History
 from indoubt.history.report import Finding, Remark, Report, Violation
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
-from indoubt.reports.summary import coverage_lines
+from indoubt.reports.summary import REMARK_HEADINGS, coverage_lines, describe_pass
 
 MAX_REMARKS = 8
 PIPE_PROGRESS_SECONDS = 3.0
 USUAL_OUTPUT_LINES, MAX_OUTPUT_LINES = 12, 60
 
 _STYLES = {"recovered": "green", "contained_failure": "yellow", "unrecoverable": "red", "inconclusive": "magenta"}
-_HEADINGS = {
-    "inconclusive": "Inconclusive",
-    "half_done": "Left half done",
-    "stuck": "Stuck for good after a passing fault",
-    "stopped": "Stopped safely",
-}
 
 
 class Terminal:
@@ -47,7 +41,7 @@ class Terminal:
             self.line()
         for finding in report.findings:
             self._finding(finding, with_story=not timeline)
-        remarks = sorted(report.remarks, key=lambda remark: list(_HEADINGS).index(remark.kind))
+        remarks = sorted(report.remarks, key=lambda remark: list(REMARK_HEADINGS).index(remark.kind))
         for remark in remarks[:MAX_REMARKS]:
             self._remark(remark)
         if len(remarks) > MAX_REMARKS:
@@ -123,7 +117,7 @@ class Terminal:
 
     def _remark(self, remark: Remark) -> None:
         style = "bold magenta" if remark.kind == "inconclusive" else "bold yellow"
-        self.line((_HEADINGS[remark.kind] + (f" ({count(remark.runs, 'run')})" if remark.runs else ""), style))
+        self.line((REMARK_HEADINGS[remark.kind] + (f" ({count(remark.runs, 'run')})" if remark.runs else ""), style))
         starts_with_key = "." in remark.message.partition(" ")[0]
         self.paragraph("", remark.message if starts_with_key else remark.message[:1].upper() + remark.message[1:])
         if remark.schedule.faults:
@@ -163,11 +157,11 @@ class Terminal:
             return
         heading = "Runs by their last fault"
         width = max(map(len, [heading, *report.fault_matrix]))
-        self.line((f"{heading:<{width}}  recovered  contained  unrecoverable  inconclusive", "bold"))
+        self.line((f"{heading:<{width}}  recovered  contained failure  unrecoverable  inconclusive", "bold"))
         for name, row in report.fault_matrix.items():
             cells = [
                 (f"{row.get(verdict) or '.':>{size}}", _STYLES[verdict] if row.get(verdict) else "dim")
-                for verdict, size in zip(report.verdicts, (11, 11, 15, 14), strict=True)
+                for verdict, size in zip(report.verdicts, (11, 19, 15, 14), strict=True)
             ]
             self.line(f"{name:<{width}}", *cells)
         self.line()
@@ -186,13 +180,15 @@ class Terminal:
             self.line("Report: ", (report.html_file, "cyan"))
         if report.next_step:
             self.line(f"Verify next: {report.next_step}.")
-        meaning = {
-            "recovered": "No rule was broken, and the job finished every time.",
-            "contained_failure": "No rule was broken, but the job did not always finish.",
-            "unrecoverable": f"{count(len(report.findings), 'finding')}.",
-            "inconclusive": "This is not a pass.",
-        }[report.verdict]
-        self.line((f"Verdict: {report.verdict}.", f"bold {_STYLES[report.verdict]}"), f" {meaning}")
+        if report.passed:
+            meaning = describe_pass(report)
+        else:
+            meaning = (
+                f"{count(len(report.findings), 'finding')}."
+                if report.verdict == "unrecoverable"
+                else "This is not a pass."
+            )
+        self.line((f"Verdict: {report.verdict.replace('_', ' ')}.", f"bold {_STYLES[report.verdict]}"), f" {meaning}")
 
 
 def _lines_worth_showing(output: str) -> int:

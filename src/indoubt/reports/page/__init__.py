@@ -3,12 +3,14 @@
 import base64
 import gzip
 import hashlib
+from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from indoubt.checker import find_doubt
 from indoubt.common.text import printable
 from indoubt.history.events import (
     AnyEvent,
@@ -18,20 +20,29 @@ from indoubt.history.events import (
     FileWrite,
     ModelRequest,
     Outbound,
-    Reply,
 )
 from indoubt.history.record import History
-from indoubt.history.report import Finding, GradedRun, Report
+from indoubt.history.report import Finding, GradedRun, Remark, Report
 from indoubt.history.schedule import Fault, Schedule
 from indoubt.reports.advice import EXIT_CODE_NOTE, FLAKY_NOTE, fix_for
 from indoubt.reports.story import describe_event, describe_schedule, tell_story
-from indoubt.reports.summary import coverage, headline
+from indoubt.reports.summary import REMARK_HEADINGS, coverage, headline
 
 # Runs are packed in groups, so that opening one unpacks only its own.
 _RUNS_PER_PACK = 40
 
 
-def render_html(report: Report, title: str) -> str:
+class Expectations(NamedTuple):
+    """A table of what should have come out, and what did."""
+
+    heading: str
+    introduction: str
+    columns: tuple[str, ...]
+    rows: Sequence[tuple[bool, tuple[str, ...]]]  # whether it is as expected, and its cells. The first may name a run
+
+
+def render_html(report: Report, title: str, expectations: Sequence[Expectations] = ()) -> str:
+    """With expectations, those say what passes, and a run's own verdict does not."""
     runs = list(report.graded_runs)
     findings = [_finding(finding, runs) for finding in report.findings]
     numbers = {run.schedule.fingerprint(): number for number, run in enumerate(runs) if run.name is None}
@@ -42,7 +53,11 @@ def render_html(report: Report, title: str) -> str:
         "coverage": coverage(report),
         "verdicts": report.verdicts,
         "findings": findings,
-        "remarks": [f"{remark.message} ({remark.runs})" for remark in report.remarks] + report.notes,
+        "remarks": [_remark(remark, runs) for remark in report.remarks],
+        "notes": list(map(printable, report.notes)),
+        "expectations": [table._asdict() for table in expectations],
+        "isWhole": report.depth > 0 and not (report.left_out or report.shard),
+        "unlisted": max(0, report.runs - len(report.graded_runs)),
         "runs": [_index_entry(run, numbers) for run in runs],
         "perPack": _RUNS_PER_PACK,
         "packs": [_pack(runs[start : start + _RUNS_PER_PACK]) for start in range(0, len(runs), _RUNS_PER_PACK)],
@@ -79,6 +94,18 @@ def _finding(finding: Finding, runs: list[GradedRun]) -> dict[str, Any]:
     }
 
 
+def _remark(remark: Remark, runs: list[GradedRun]) -> dict[str, Any]:
+    numbers = (number for number, run in enumerate(runs) if run.schedule == remark.schedule and remark.runs)
+    return {
+        "verdict": "inconclusive" if remark.kind == "inconclusive" else "contained_failure",
+        "heading": REMARK_HEADINGS[remark.kind],
+        "message": printable(remark.message),
+        "seen": remark.runs,
+        "run": next(numbers, None),
+        "replay": remark.replay,
+    }
+
+
 def _index_entry(run: GradedRun, numbers: dict[tuple[bytes, ...], int]) -> list[object]:
     """Its verdict, the run that it is one fault deeper than, and its row and column in that run's matrix."""
     schedule = run.schedule
@@ -108,7 +135,7 @@ def _pack(runs: list[GradedRun]) -> str:
 
 def _detail(run: GradedRun) -> dict[str, Any]:
     history = run.history
-    in_doubt = _windows_of_doubt(history.events)
+    in_doubt = find_doubt(history)
     return {
         "title": run.name or printable(describe_schedule(history.schedule)),
         "violations": [[each.code, printable(each.message), each.seq] for each in run.violations],
@@ -133,23 +160,3 @@ def _lanes(event: AnyEvent, history: History) -> tuple[str, str]:
         return event.actor, history.events[getattr(event, "request", 1) - 1].actor
     lane = history.events[event.target - 1].actor if isinstance(event, FaultFired) else event.actor
     return lane, lane
-
-
-def _windows_of_doubt(events: list[AnyEvent]) -> set[int]:
-    """From a write that a fault left without a definite answer, until a reply shows what became of it."""
-    doubtful: dict[int, Outbound] = {}
-    shaded = set()
-    struck = {event.target for event in events if isinstance(event, FaultFired)}
-    for event in events:
-        if isinstance(event, Outbound) and event.role == "write" and event.seq in struck:
-            doubtful[event.seq] = event
-        if doubtful:
-            shaded.add(event.seq)
-        if isinstance(event, Reply) and isinstance(asked := events[event.request - 1], Outbound):
-            is_refusal = event.outcome == "not_applied"
-            for seq, write in list(doubtful.items()):
-                if (is_refusal and seq == asked.seq) or (
-                    event.shows and asked.identity.items() <= write.identity.items()
-                ):
-                    del doubtful[seq]
-    return shaded

@@ -1,6 +1,12 @@
 "use strict";
 const report = JSON.parse(document.getElementById("data").textContent);
 const MARKS = { recovered: "✓", contained_failure: "■", unrecoverable: "✗", inconclusive: "?" };
+const WORST_FIRST = ["unrecoverable", "inconclusive", "contained_failure", "recovered"];
+const MEANINGS = {
+  recovered: "the job was done", contained_failure: "no rule broke, and the job was left undone",
+  unrecoverable: "a rule broke", inconclusive: "the evidence cannot decide",
+};
+const RUNS_PER_PAGE = 200;
 const runs = report.runs.map(([verdict, parent, point, strike], number) => ({ verdict, parent, point, strike, number, deeper: [] }));
 for (const run of runs) runs[run.parent]?.deeper.push(run);
 
@@ -14,14 +20,21 @@ function make(tag, attributes, ...children) {
 const named = verdict => verdict.replace("_", " ");
 const badge = (verdict, text = named(verdict)) => make("span", { class: `badge ${verdict}` }, `${MARKS[verdict]} ${text}`);
 const fill = (id, ...children) => document.getElementById(id).replaceChildren(...children.flat().filter(Boolean));
-const brokenBelow = run => run.deeper.reduce((sum, each) => sum + (each.verdict === "unrecoverable") + brokenBelow(each), 0);
+const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const below = (run, verdict) => run.deeper.reduce((sum, each) => sum + (each.verdict === verdict) + below(each, verdict), 0);
+const faultsOf = run => run.parent === null ? [] : [...faultsOf(runs[run.parent]), `${run.strike} at ${run.point}`];
+const titleOf = run => faultsOf(run).join(", then ") || run.point;
+const runLink = (number, text) => make("a", { href: `#run-${number}` }, text);
+const replayOf = replay => replay && [make("p", {}, make("strong", {}, "Replay")), make("pre", { class: "replay" }, replay)];
 
 function cell(run) {
   if (!run) return make("td", {});
-  const hidden = run.verdict === "unrecoverable" ? 0 : brokenBelow(run);
-  const label = `${run.strike} at ${run.point}: ${named(run.verdict)}` + (hidden ? `; ${hidden} deeper runs break a rule` : "");
+  const worse = WORST_FIRST.slice(0, WORST_FIRST.indexOf(run.verdict)).find(verdict => below(run, verdict));
+  const hidden = worse ? below(run, worse) : 0;
+  const label = `${run.strike} at ${run.point}: ${named(run.verdict)}` + (worse ? `; deeper, ${hidden} ${named(worse)}` : "");
   const link = { class: `cell ${run.verdict}`, href: `#run-${run.number}`, "aria-label": label, title: label };
-  return make("td", {}, make("a", link, MARKS[run.verdict], hidden > 0 && make("small", {}, ` ${hidden}✗`)));
+  return make("td", {}, make("a", link, MARKS[run.verdict], make("span", { class: "strike" }, ` ${run.strike}`),
+    worse && make("small", { class: worse }, ` ${hidden}${MARKS[worse]}`)));
 }
 
 function matrix(parent) {
@@ -30,7 +43,7 @@ function matrix(parent) {
   const head = make("tr", {}, make("td", {}), strikes.map(strike => make("th", { scope: "col" }, strike)));
   const rows = points.map(point =>
     make("tr", {}, make("th", { scope: "row" }, point), strikes.map(strike => cell(found.get(`${point}\n${strike}`)))));
-  return make("div", { class: "scroll" }, make("table", {}, make("thead", {}, head), make("tbody", {}, rows)));
+  return make("div", { class: "scroll" }, make("table", { class: "matrix" }, make("thead", {}, head), make("tbody", {}, rows)));
 }
 
 function eventRow([from, to, words, inDoubt, record], lanes, broken) {
@@ -73,7 +86,7 @@ async function openRun() {
     detail.violations.map(([code, message, at]) =>
       make("p", {}, make("a", { href: `#run-${number}-event-${at}`, class: "violation" }, code), ` ${message}`)),
     detail.reasons.map(reason => make("pre", {}, reason)),
-    make("p", { class: "soft" }, "Open an event for its record. ", make("span", { class: "doubt key" }, "Shaded"), " is the window of doubt."),
+    make("p", { class: "soft" }, "Open an event for its record. ", make("span", { class: "doubt key" }, "Shaded"), " is where the agent cannot know whether an effect has happened."),
     diagram(detail),
     run.parent !== null && run.deeper.length > 0 && [make("h3", {}, "With one more fault"), matrix(run)]);
   for (const link of document.querySelectorAll(".cell")) link.setAttribute("aria-current", link.hash === `#run-${number}`);
@@ -88,29 +101,78 @@ function findingCard({ code, message, seen, story, site, fix, notes, replay, run
   const [advice, ...parts] = fix.split(/((?:\n  .*)+)\n?/).filter(Boolean);
   return make("article", { class: "card" },
     make("h3", {}, badge("unrecoverable", code), message),
-    make("p", { class: "soft" }, `Seen in ${seen} ${seen === 1 ? "run" : "runs"}. `, make("a", { href: `#run-${run}` }, "Open the smallest")),
+    make("p", { class: "soft" }, `Seen in ${counted(seen, "run")}. `, runLink(run, "Open the smallest")),
     make("ol", { class: "story" }, story.map(([actor, words, isBroken]) =>
       make("li", { class: isBroken ? "broken" : "" }, make("b", {}, actor), words, isBroken && " ✗ breaks the rule"))),
     site && make("p", {}, make("strong", {}, "Where "), make("code", {}, site)),
     make("p", {}, make("strong", {}, "Fix "), advice),
     parts.map(part => part.startsWith("\n") ? make("pre", {}, part.replaceAll("\n  ", "\n").slice(1)) : make("p", {}, part)),
     notes.map(text => make("pre", {}, text)),
-    replay && [make("p", {}, make("strong", {}, "Replay")), make("pre", {}, replay)]);
+    replayOf(replay));
 }
 
+function remarkCard({ verdict, heading, message, seen, run, replay }) {
+  return make("article", { class: "card" },
+    make("h3", {}, badge(verdict, heading)),
+    make("pre", {}, message),
+    seen > 0 && make("p", { class: "soft" }, `Seen in ${counted(seen, "run")}. `, run !== null && runLink(run, "Open the first")),
+    replayOf(replay));
+}
+
+function expectationsTable({ heading, introduction, columns, rows }) {
+  const row = ([isExpected, [name, ...cells]]) => {
+    const run = runs.find(each => each.parent === null && each.point === name);
+    return make("tr", {},
+      make("th", { scope: "row" }, run ? runLink(run.number, name) : name),
+      cells.map((text, at) => make("td", { "data-label": columns[at + 1] }, text)),
+      make("td", {}, isExpected ? badge("recovered", "as expected") : badge("unrecoverable", "not as expected")));
+  };
+  const head = make("tr", {}, columns.map(name => make("th", { scope: "col" }, name)), make("td", {}));
+  return [make("h2", {}, heading), make("div", { class: "card" }, make("p", { class: "soft" }, introduction),
+    make("table", { class: "expectations" }, make("thead", {}, head), make("tbody", {}, rows.map(row))))];
+}
+
+function runList() {
+  const choice = (name, options) => make("select", { "aria-label": name }, options.map(([value, text]) => make("option", { value }, text)));
+  const depths = [...new Set(runs.map(run => faultsOf(run).length))].sort((a, b) => a - b);
+  const verdict = choice("Verdict", WORST_FIRST.filter(each => report.verdicts[each]).map(each => [each, named(each)]));
+  const depth = choice("Depth", [["", "at any depth"], ...depths.map(each => [each, `at depth ${each}`])]);
+  const found = make("div", {});
+  const show = most => {
+    const chosen = runs.filter(run => run.verdict === verdict.value && ["", `${faultsOf(run).length}`].includes(depth.value));
+    const more = make("button", {}, "Show more");
+    more.onclick = () => show(most + RUNS_PER_PAGE);
+    found.replaceChildren(
+      make("p", { class: "soft", role: "status" }, `${counted(chosen.length, "run")}.`),
+      make("ol", { class: "runs" }, chosen.slice(0, most).map(run => make("li", {}, runLink(run.number, titleOf(run))))),
+      chosen.length > most ? more : "");
+  };
+  verdict.onchange = depth.onchange = () => show(RUNS_PER_PAGE);
+  show(5);
+  return [make("h2", {}, "Runs by verdict"), make("div", { class: "card" }, make("p", {}, verdict, " ", depth), found,
+    report.unlisted > 0 && make("p", { class: "soft" }, `${counted(report.unlisted, "later run")} did not fit in this page.`))];
+}
+
+function faultMatrix() {
+  const legend = [...WORST_FIRST].reverse().map(verdict => `${MARKS[verdict]} ${named(verdict)}: ${MEANINGS[verdict]}.`).join(" ");
+  const heading = !runs.some(run => run.deeper.length) ? "Runs" : report.isWhole ? "Every fault at every point" : "The faults that were tried";
+  return [make("h2", {}, heading), make("div", { class: "card" }, runs.filter(run => run.parent === null).map(run => make("div", {},
+    make("p", {}, badge(run.verdict), runLink(run.number, run.point)),
+    run.deeper.length > 0 && [matrix(run), make("p", { class: "soft" },
+      `Each cell opens its run. ${legend} A number counts the deeper runs that end worse.`)])))];
+}
+
+const isStudy = report.expectations.length > 0;
 document.title = `indoubt: ${report.title}`;
 fill("summary",
   make("p", { class: "soft" }, `indoubt · ${report.title}`),
   make("h1", {}, report.headline),
   make("p", { class: "soft" }, report.coverage),
-  make("p", {}, Object.entries(report.verdicts).filter(([, count]) => count).map(([verdict, count]) => badge(verdict, `${count} ${named(verdict)}`))));
-fill("matrix",
-  make("h2", {}, runs.some(run => run.deeper.length) ? "Every fault at every point" : "Runs"),
-  make("div", { class: "card" }, runs.filter(run => run.parent === null).map(run => make("div", {},
-    make("p", {}, badge(run.verdict), make("a", { href: `#run-${run.number}` }, run.point)),
-    run.deeper.length > 0 && [matrix(run), make("p", { class: "soft" },
-      "Each cell opens its run. ✓ recovered, ■ stopped safely, ✗ broke a rule, ? inconclusive. A number counts deeper runs that break one.")]))));
+  !isStudy && make("p", {}, Object.entries(report.verdicts).filter(([, count]) => count).map(([verdict, count]) => badge(verdict, `${count} ${named(verdict)}`))));
+fill("matrix", ...isStudy ? report.expectations.map(expectationsTable) : faultMatrix());
+fill("list", !isStudy && runs.length > 1 && runList());
 fill("findings", report.findings.length > 0 && make("h2", {}, "Findings"), report.findings.map(findingCard));
-fill("remarks", report.remarks.length > 0 && [make("h2", {}, "Remarks"), make("div", { class: "card" }, report.remarks.map(text => make("pre", {}, text)))]);
+fill("remarks", report.remarks.length + report.notes.length > 0 && make("h2", {}, "Remarks"), report.remarks.map(remarkCard),
+  report.notes.length > 0 && make("div", { class: "card" }, report.notes.map(text => make("pre", {}, text))));
 addEventListener("hashchange", openRun);
 openRun();
