@@ -86,12 +86,12 @@ def python_clients(ledger):
 
 
 def compare(kind, location):
-    with closing(ServerProcess(location)) as server:
-        token, port = server.token("worker", "*"), server.port
+    with closing(ServerProcess(location, "--max-pings", 10**6)) as server:
+        token, pings, port = server.token("worker", "*"), server.token("ping", "*"), server.port
         contenders = {
             "empty endpoint": (load(port, lambda _: get("/health")), 19200),
-            "pings, a job for each client": (load(port, lambda client: get(f"/ping/{token}/job{client}")), 6400),
-            "pings, all to one job": (load(port, lambda _: get(f"/ping/{token}/shared")), 6400),
+            "pings, a job for each client": (load(port, lambda client: get(f"/ping/{pings}/job{client}")), 6400),
+            "pings, all to one job": (load(port, lambda _: get(f"/ping/{pings}/shared")), 6400),
             "effects, two requests each": (load(port, lambda _: effect(token)), 1920),
             **python_clients(Ledger(server.url, token=token)),
         }

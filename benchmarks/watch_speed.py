@@ -7,17 +7,22 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from itertools import batched
 from pathlib import Path
 
+import msgspec
 from measure import INDOUBT, databases, race_commands
 
 from indoubt.common.times import format_time
 from indoubt.watch.connect import open_receipt_store
 from indoubt.watch.operations import Record
+from indoubt.watch.plain import FILE_HEADS
 from indoubt.watch.plans import Terms
 from indoubt.watch.receipts import Receipt
+from indoubt.watch.seals import Head, Sealer
 
 START, LINES, FILE_JOBS, DATABASE_JOBS = 1_788_700_020, 1_000_000, 200, 10_000
+YEAR_MINUTES = 525_600
 
 # The first does the least that can be done. The second also takes out the fields that a verdict needs.
 LAST_LINE = """match($0, /"job": *"[^"]*"/) { last[substr($0, RSTART, RLENGTH)] = $0 }
@@ -82,9 +87,36 @@ def fill(location, receipts_each):
     return [INDOUBT, "watch", "audit", "--db", location]
 
 
+def year(folder, new_databases):
+    """As `watch run` leaves it for a job that runs every minute: a start and an end for each run."""
+    start, sealer, head = time.time() - YEAR_MINUTES * 60, Sealer(), Head()
+    runs = ((start + minute * 60, f"{minute:016x}") for minute in range(YEAR_MINUTES))
+    receipts = [Receipt("job", at, verdict, run=run, clock="host") for at, run in runs for verdict in ("STARTED", "OK")]
+    (config := folder / "year.toml").write_text('[jobs.job]\nevery = "1m"')
+    commands = {}
+    for name, chosen in (("ends alone", receipts[1::2]), ("starts and ends", receipts)):
+        path, head = folder / f"{name}.jsonl", Head()
+        with closing(open_receipt_store(path, as_lines=True)) as receipt_store, path.open("wb") as file:
+            file.writelines(msgspec.json.encode(sealer.extend(head, each, each.at)) + b"\n" for each in chosen)
+            receipt_store._beside().put(FILE_HEADS, "job", sealer.close("job", head))
+        commands[f"a file, {name}"] = [INDOUBT, "watch", "audit", path, "--config", config]
+        for kind, new_database in new_databases.items():
+            with closing(open_receipt_store(location := new_database(), as_lines=False)) as receipt_store:
+                receipt_store.schedule({"job": Terms(every=60.0, grace=300.0)}, start, None, is_new=False)
+                for batch in batched(chosen, 5000, strict=False):
+                    receipt_store.ledger.perform(Record(list(batch), sealer))
+            commands[f"{kind}, {name}"] = [INDOUBT, "watch", "audit", "--db", location, "--config", config]
+    show(
+        "A year of a job that runs every minute",
+        race_commands(commands, 1, cwd=folder, codes=(0, 1)),
+        next(iter(commands)),
+    )
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, databases() as kinds:
         files(Path(folder))
+        year(Path(folder), kinds)
         for kind, new_database in kinds.items():
             short, long = fill(new_database(), 5), fill(new_database(), 50)
             commands = {"--quick, 5 receipts each": [*short, "--quick"], "--quick, 50 each": [*long, "--quick"]}

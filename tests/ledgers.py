@@ -1,13 +1,32 @@
 """Helpers for the ledger's tests."""
 
 import sqlite3
+import subprocess
 from contextlib import closing, nullcontext, suppress
 
 import psycopg
+from support import ROOT, missing, need
 
 from indoubt import InDoubt, Ledger, current
 from indoubt.checker.ledger_audit import audit_ledger
 from indoubt.ledger.tables import read_snapshot
+
+RELEASE = "1a38113"
+
+# The release passes its timeout by position, which Python 3.15 refuses.
+AS_IN_OLDER_PYTHON = """
+import sqlite3
+sqlite3.connect = lambda path, timeout, connect=sqlite3.connect, **more: connect(path, timeout=timeout, **more)
+"""
+
+
+def check_out_release(folder):
+    """Return the path from which Python imports the first release."""
+    archive = subprocess.run([need("git"), "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        missing(f"the checkout lacks commit {RELEASE}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return str(folder / "src")
 
 
 def audit(ledger):

@@ -33,11 +33,16 @@ class Served:
 class ServerThread(Served):
     """In this process, so that a test can move its clock."""
 
-    def __init__(self, location):
-        self.location, self.service = location, Service(Ledger(location), Config())
+    def __init__(self, location, *, certificate=None, **options):
+        options.setdefault("interval", 3600)
+        self.location, self.service = location, Service(Ledger(location), Config(), **options)
         listener = socket.create_server(("127.0.0.1", 0))
-        self.url, self.http = f"http://127.0.0.1:{listener.getsockname()[1]}", httpx.Client(verify=False, timeout=60)
-        settings = configure(make_app(self.service, Monitor(self.service, 3600)), None, None)
+        self.address = listener.getsockname()
+        self.url, self.http = (
+            f"{'https' if certificate else 'http'}://127.0.0.1:{self.address[1]}",
+            httpx.Client(verify=False, timeout=60),
+        )
+        settings = configure(make_app(self.service, Monitor(self.service)), certificate, None)
         settings.loop = "asyncio"  # uvloop's fork hooks would act on the forks of other tests
         self._server = uvicorn.Server(settings)
         self._thread = threading.Thread(target=self._server.run, args=[[listener]])
@@ -52,9 +57,9 @@ class ServerThread(Served):
 
 
 class ServerProcess(Served):
-    def __init__(self, location, *words, cwd=None, env=None):
+    def __init__(self, location, *words, cwd=None, env=None, **options):
         self.location, self.port = location, 0
-        self._words, self._options = list(map(str, words)), {"cwd": cwd, "env": ENVIRONMENT | (env or {})}
+        self._words, self._options = list(map(str, words)), {"cwd": cwd, "env": ENVIRONMENT | (env or {})} | options
         self.http = httpx.Client(verify=False, timeout=60)
         self.start()
 

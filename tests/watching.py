@@ -3,8 +3,11 @@
 import json
 import textwrap
 from datetime import datetime
+from pathlib import Path
 
-from indoubt.watch.audit import Clock, judge_all
+from ledgers import run_sql
+
+from indoubt.watch.audit import Clock, judge_all, told_failures
 from indoubt.watch.config import Config, load_config
 from indoubt.watch.connect import open_receipt_store
 from indoubt.watch.receipts import make_receipt
@@ -49,5 +52,36 @@ class Desk:
     def state(self, now):
         return self.judge(now).state
 
-    def acknowledge(self, now):
-        self.receipt_store.acknowledge("job", now, "tester", None)
+    def acknowledge(self, now, seals="any"):
+        self.receipt_store.acknowledge("job", now, "tester", None, seals)
+
+    def tell(self, now):
+        """As an audit does once it has printed."""
+        self.receipt_store.note_reported(told_failures(self.audit(now)))
+
+
+def rewrite(desk, change):
+    """Apply `change` to the list of stored receipts, as text."""
+    if desk.is_file:
+        path = Path(desk.location)
+        path.write_text("".join(f"{line}\n" for line in change(path.read_text().splitlines())))
+        return
+    rows = run_sql(desk.location, "SELECT key, body FROM indoubt_documents WHERE space = 'receipt' ORDER BY key")
+    run_sql(desk.location, "DELETE FROM indoubt_documents WHERE space = 'receipt'")
+    keys = [*(key for key, _ in rows), f"{rows[-1][0]}x"]
+    for key, body in zip(keys, change([body for _, body in rows]), strict=False):
+        run_sql(desk.location, f"INSERT INTO indoubt_documents VALUES ('receipt', '{key}', 1, NULL, '{body}')")
+
+
+UNSEALED = json.dumps({"job": "job", "at": T0 + 3, "verdict": "OK"})
+CHANGES = {
+    "changed": lambda lines: [line.replace("FAIL", "OK") for line in lines],
+    "first removed": lambda lines: lines[1:],
+    "middle removed": lambda lines: [lines[0], lines[2]],
+    "tail cut": lambda lines: lines[:2],
+    "all removed": lambda lines: [],
+    "reordered": lambda lines: [lines[1], lines[0], lines[2]],
+    "repeated": lambda lines: [*lines, lines[0]],
+    "unsealed": lambda lines: [*lines, UNSEALED],
+    "torn": lambda lines: [lines[0], lines[1][:40], lines[2]],
+}

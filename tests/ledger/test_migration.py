@@ -10,19 +10,11 @@ import sys
 
 import httpx
 import pytest
-from ledgers import audit, run_sql
-from support import ROOT, indoubt, missing, need
+from ledgers import AS_IN_OLDER_PYTHON, audit, check_out_release, run_sql
+from support import indoubt
 
 from indoubt import Conflict, Denied, HttpWriter, Ledger, ResultUnavailable
 from indoubt.ledger import version1
-
-RELEASE = "1a38113"
-
-# The release passes its timeout by position, which Python 3.15 refuses.
-AS_IN_OLDER_PYTHON = """
-import sqlite3
-sqlite3.connect = lambda path, timeout, connect=sqlite3.connect, **more: connect(path, timeout=timeout, **more)
-"""
 
 # Both releases run this. `act` stands for the service.
 PROGRAM = """
@@ -98,12 +90,7 @@ if input():
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """The variables under which Python imports the release."""
-    archive = subprocess.run([need("git"), "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=False)
-    if archive.returncode:
-        missing(f"the checkout lacks commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return os.environ | {"PYTHONPATH": str(folder / "src")}
+    return os.environ | {"PYTHONPATH": check_out_release(tmp_path_factory.mktemp("released"))}
 
 
 @pytest.fixture

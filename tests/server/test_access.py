@@ -12,13 +12,13 @@ from indoubt import Denied, Ledger, StoreError
 from indoubt.server.app import ROUTES
 from indoubt.server.tokens import digest_of
 
-ROLES = {"w": "worker", "s": "scheduler", "r": "reader", "a": "admin"}
+ROLES = {"p": "ping", "w": "worker", "s": "scheduler", "r": "reader", "a": "admin"}
 KEY = {"job": "mine", "key": "k"}
 # Written out, so that a route that gains a role fails here.
 ACCESS = {
-    "GET /ping/TOKEN": ("w", None),
-    "HEAD /ping/TOKEN": ("w", None),
-    "POST /ping/TOKEN": ("w", None),
+    "GET /ping/TOKEN": ("p", None),
+    "HEAD /ping/TOKEN": ("p", None),
+    "POST /ping/TOKEN": ("p", None),
     "POST /v1/receipts": ("wa", {"job": "mine", "verdict": "OK"}),
     "GET /v1/receipts?job=mine": ("wsra", None),
     "POST /v1/schedules": ("sa", {"jobs": {"mine": {"every": "1h"}}}),
@@ -49,8 +49,11 @@ ACCESS = {
     "GET /v1/ledger/audit": ("ra", None),
     "GET /": ("ra", None),
     "GET /job?job=mine": ("ra", None),
-    "POST /acknowledge": ("a", {"job": "mine"}),
-    "POST /resolve": ("a", KEY | {"attempts": 1, "outcome": "committed"}),
+    "GET /effect?job=mine&key=k": ("ra", None),
+    "POST /acknowledge": ("a", {"job": "mine", "shown_at": 0, "acknowledgements": 1}),
+    "POST /resolve": ("a", {"job": "mine", "key": "other", "attempts": 1, "outcome": "committed"}),
+    "POST /sign-in": ("ra", {"token": "TOKEN"}),
+    "POST /sign-out": ("ra", {}),
     "GET /metrics": ("ra", None),
     "GET /openapi.json": ("wsra", None),
 }
@@ -66,20 +69,26 @@ def test_every_route_with_every_role(tmp_path, role):
     with closing(ServerThread(str(tmp_path / "effects.db"))) as server:
         ledger, admin = server.service.ledger, server.token("admin")
         make_doubt(ledger)
+        make_doubt(ledger, "other")
         begun = ledger.begin("queued", 1, job="mine")
         names = {"REQUEST": begun.request, "MESSAGE": ledger.commit(begun).receipt.id}
         server.ask(admin, "POST /v1/receipts", json={"job": "mine", "verdict": "OK"})
         if role in ("w", "revoked"):
             token = server.token("worker", "mine", queues=["default"])
+            assert server.ask(token, "POST /v1/queue/lookup", json=KEY).status_code == 200
+        elif role == "p":
+            token = server.token("ping", "mine")
         else:
             token = server.token(ROLES[role]) if role in ROLES else {"none": "", "unknown": "idt_0"}[role]
-        signature = re.findall(r'"signature" value="(\w+)', server.ask(token, "GET /").text)
+        signature = re.findall(r'"signature" value="(\w+)', server.ask(token, "GET /").text)[:1]
         if role == "revoked":
-            assert server.ask(None, f"GET /ping/{token}").status_code == 200
             assert indoubt("token", "revoke", digest_of(token)[:12], "--db", server.location).returncode == 0
         for line, (allowed, given) in ACCESS.items():
-            body = given and {name: names.get(str(value), value) for name, value in given.items()}
-            options = {"json": body} if "/v1/" in line else {"data": body and body | {"signature": signature}}
+            body = given and {name: (names | {"TOKEN": token}).get(str(value), value) for name, value in given.items()}
+            is_signed = body is not None and "sign-in" not in line
+            options = (
+                {"json": body} if "/v1/" in line else {"data": body | {"signature": signature} if is_signed else body}
+            )
             before = run_sql(server.location, "SELECT sum(version) FROM indoubt_documents")
             status = server.ask(token, line.replace("TOKEN", token), **options).status_code
             if role in ROLES and role in allowed:
@@ -103,6 +112,16 @@ def test_only_a_hash_of_a_token_is_stored_and_revoking_stops_a_busy_client(serve
     assert calls == ["before"]
 
 
+def test_a_token_that_has_been_in_a_url_can_only_ping(server):
+    pinging, working = server.token("worker", "mine"), server.token("worker", "mine")
+    start = KEY | {"token": "t", "payload": 1}
+    assert server.ask(None, f"GET /ping/{pinging}").status_code == 200
+    assert server.ask(working, "POST /v1/effects/start", json=start).status_code == 200
+    refusals = server.ask(pinging, "POST /v1/effects/start", json=start), server.ask(None, f"GET /ping/{working}")
+    assert [(each.status_code, "token create" in each.text) for each in refusals] == [(403, True)] * 2
+    assert server.ask(None, f"GET /ping/{pinging}").status_code == 200
+
+
 def test_a_worker_cannot_move_its_own_due(server):
     worker, reader = server.token("worker", "*"), server.token("reader")
     server.ask(server.token("scheduler"), "POST /v1/schedules", json={"jobs": {"mine": {"every": "1h"}}})
@@ -115,7 +134,7 @@ def test_a_worker_cannot_move_its_own_due(server):
             server.ask(reader, "GET /v1/audit").json()["jobs"][0]["next_due"]
             < server.service.receipt_store.now() + 3600
         )
-    assert server.ask(None, f"GET /ping/{worker}/indoubt-audit").status_code == 403
+    assert server.ask(None, f"GET /ping/{server.token('ping', '*')}/indoubt-audit").status_code == 403
 
 
 def test_a_worker_cannot_reach_another_job(server):
@@ -127,7 +146,7 @@ def test_a_worker_cannot_reach_another_job(server):
         if "w" in allowed and "mine" in line + str(body):
             refused = server.ask(worker, line.replace("mine", "theirs"), json=body and body | {"job": "theirs"})
             assert refused.status_code == 403, line
-    for line in ("GET /v1/effects", "GET /v1/log", f"GET /ping/{worker}/theirs/0"):
+    for line in ("GET /v1/effects", "GET /v1/log", f"GET /ping/{server.token('ping', 'mine')}/theirs/0"):
         assert server.ask(worker, line).status_code == 403, line
     assert server.ask(worker, "GET /v1/log?job=mine").status_code == 400
     assert server.ask(worker, "GET /v1/effects?job=mine&after_job=a&after_key=a").json() == []

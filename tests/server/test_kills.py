@@ -20,8 +20,8 @@ from indoubt.watch.connect import open_receipt_store
 @pytest.mark.slow
 def test_no_acknowledged_write_is_lost(ledger, location, full):
     pinged, committed, ran, numbers, done = set(), set(), Counter(), itertools.count(), threading.Event()
-    with closing(ServerProcess(location)) as server, ThreadPoolExecutor(12) as threads:
-        token = server.token("worker", "*")
+    with closing(ServerProcess(location, "--max-pings", 10**6)) as server, ThreadPoolExecutor(12) as threads:
+        token, ping_token = server.token("worker", "*"), server.token("ping", "*")
         effect = Ledger(server.url, token=token, timeout=120).effect(key="{key}")(lambda key: ran.update([key]))
 
         def ping():
@@ -29,7 +29,7 @@ def test_no_acknowledged_write_is_lost(ledger, location, full):
                 while not done.is_set():
                     with suppress(httpx.TransportError):
                         number = next(numbers)
-                        http.get(f"{server.url}/ping/{token}/job{number % 3}?rid={number}").raise_for_status()
+                        http.get(f"{server.url}/ping/{ping_token}/job{number % 3}?rid={number}").raise_for_status()
                         pinged.add(str(number))
                         continue
                     time.sleep(0.02)

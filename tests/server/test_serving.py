@@ -21,7 +21,7 @@ on_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 
 
 def test_curl_lines_written_for_healthchecks(server):
-    single, many, reader = server.token("worker", "backup"), server.token("worker", "app/*"), server.token("reader")
+    single, many, reader = server.token("ping", "backup"), server.token("ping", "app/*"), server.token("reader")
 
     def curl(path, *words):
         command = [need("curl"), "-fsS", "-m", "10", "--retry", "5", *words, f"{server.url}/ping/{path}"]
@@ -36,7 +36,7 @@ def test_curl_lines_written_for_healthchecks(server):
     curl(f"{single}/0?rid=a&create=1")
     curl(f"{many}/app%2Fsync/3")
     curl(f"{many}/app%2Fscan/no-work")
-    assert server.states(reader) == {"app/scan": "NOT_DUE", "app/sync": "FAILED", "backup": "NOT_DUE"}
+    assert server.states(reader) == {"app/scan": "OK", "app/sync": "FAILED", "backup": "FAILED"}
     job_record, receipts = server.service.receipt_store.history("backup", 10)
     assert [each.verdict for each in receipts] == ["STARTED", "STARTED", "FAIL", "OK", "LOG", "OK"]
     assert (receipts[2].note[-10:], job_record.summary.open_runs, job_record.summary.run.generation) == (
@@ -145,7 +145,8 @@ def test_the_commands_and_the_queue_through_a_server(server, tmp_path):
 def test_an_audit_from_afar_knows_the_servers_generations(server, tmp_path):
     (tmp_path / "generation").write_text("g8")
     server.service.config.generations["a"] = Source(str(tmp_path / "generation"))
-    server.ask(None, f"GET /ping/{(token := server.token('worker', 'a'))}?generation=g7")
+    server.ask(None, f"GET /ping/{server.token('ping', 'a')}?generation=g7")
+    token = server.token("worker", "a")
     audit = indoubt("watch", "audit", server.url, cwd=tmp_path, env={"INDOUBT_TOKEN": token})
     assert (audit.returncode, audit.stdout.split()[0]) == (1, "UNKNOWN_GENERATION")
 

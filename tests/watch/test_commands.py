@@ -10,6 +10,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from ledgers import run_sql
 from support import BIN, ENVIRONMENT, indoubt, wait_for
 from watching import T0
 
@@ -72,10 +73,10 @@ def test_json_exit_codes_and_a_torn_line(watch, tmp_path):
 
 
 def test_an_edited_config_does_not_erase_a_miss(watch, tmp_path):
-    (tmp_path / "r.jsonl").write_text(json.dumps(SWEEPER))
+    (tmp_path / "r.jsonl").write_text(json.dumps({"job": "sweeper", "at": time.time() - 100_000, "verdict": "OK"}))
     for every in ("1d", "1w"):
         (tmp_path / "watch.toml").write_text(f'receipts = "r.jsonl"\n[jobs.sweeper]\nevery = "{every}"')
-        assert job_of(watch("audit", "--now", T0 + 100_000, "--json"))["state"] == "STALE"
+        assert job_of(watch("audit", "--json"))["state"] == "STALE"
     assert "every 1d, grace 5m" in watch("history", "sweeper").stdout
 
 
@@ -91,18 +92,44 @@ def test_a_schedule_counts_from_its_edit_and_expect_still_reads_the_config(watch
     assert json.loads(watch("history", "job", "--json").stdout)["plan"]["versions"][1]["start"] == edited
 
 
+@pytest.mark.parametrize("place", ["r.jsonl", "effects.db"])
+def test_a_what_if_stores_nothing(watch, tmp_path, host, place):
+    config = f'receipts = "{place}"\nmarkers = "state"\nping = "{host.url}"\nkeep = "1h"\n[jobs.job]\nevery = "%s"'
+    (tmp_path / "watch.toml").write_text(config % "1h")
+    watch("schedule")
+    for command in ("false", "true"):
+        watch("run", "job", "--", command)
+    (tmp_path / "watch.toml").write_text(config % "1w")
+    database = str(tmp_path / (place if place.endswith(".db") else f"{place}.watch/state.db"))
+    stored = run_sql(database, "SELECT * FROM indoubt_documents")
+    later = time.time() + 86400
+    assert job_of(watch("audit", "--now", later, "--json"))["next_due"] > later
+    for words in (["schedule"], ["ack", "job"]):
+        assert "a date in the future" in watch(*words, "--now", later).stderr
+    assert run_sql(database, "SELECT * FROM indoubt_documents") == stored
+    assert (host.paths, (tmp_path / "state").exists()) == ([], False)
+    assert [job_of(watch("audit", "--json"))["state"] for _ in "12"] == ["FAILED", "OK"]
+
+
+def test_every_command_takes_a_name_however_it_is_spelt(watch):
+    composed, apart = "caf\u00e9", " cafe\u0301"
+    watch("run", apart, "--", "true")
+    assert watch("history", apart).stdout.startswith(f"{composed} is OK")
+    assert (watch("ack", apart).returncode, watch("audit", "--expect", apart).returncode) == (0, 0)
+
+
 def test_a_file_with_nowhere_to_keep_state_is_still_audited(watch, tmp_path):
-    (tmp_path / "r.jsonl").write_text(json.dumps(SWEEPER))
+    (tmp_path / "r.jsonl").write_text(json.dumps({"job": "sweeper", "at": time.time(), "verdict": "OK"}))
     (tmp_path / "r.jsonl.watch").touch()
     (tmp_path / "watch.toml").write_text('[jobs.sweeper]\nevery = "1h"')
-    ran = watch("audit", "r.jsonl", "--now", T0 + 1000)
+    ran = watch("audit", "r.jsonl")
     assert (ran.returncode, "no history of the schedules is kept" in ran.stderr) == (0, True)
 
 
 def test_run_passes_everything_through(watch, location):
     ran = watch("run", "job", "--db", location, "--", "sh", "-c", "echo out; echo err >&2; exit 7")
     assert (ran.returncode, ran.stdout, ran.stderr) == (7, "out\n", "err\n")
-    assert job_of(watch("audit", "--db", location, "--json"))["detail"].endswith("exit code 7")
+    assert job_of(watch("audit", "--db", location, "--json"))["detail"].endswith("exit code 7: err")
     assert watch("run", "job", "--db", location, "--every", "1h", "--no-work-exit", 1, "--", "false").returncode == 1
     ran = watch("audit", "--db", location, "--json")
     assert (ran.returncode, job_of(ran)["verdict"]) == (0, "NO_WORK")
@@ -147,7 +174,7 @@ def test_a_run_that_is_stopped_or_killed(watch, tmp_path, number, detail):
         running.wait()
     assert detail in job_of(watch("audit", "r.jsonl", "--now", time.time() + 4000, "--json"))["detail"]
     if number == signal.SIGKILL:
-        assert watch("ack", "job", "--receipts", "r.jsonl", "--now", time.time() + 4000).returncode == 0
+        assert watch("ack", "job", "--receipts", "r.jsonl").returncode == 0
         assert job_of(watch("audit", "r.jsonl", "--now", time.time() + 4000, "--json"))["state"] == "FAILED"
 
 
@@ -211,7 +238,7 @@ def test_an_imported_crontab_runs_as_it_did(watch, tmp_path):
     jobs = json.loads(watch("audit", "--json").stdout)["jobs"]
     assert [(job["job"], job["state"]) for job in jobs] == [("echo", "OK"), ("cat", "NOT_DUE"), ("cat-2", "NOT_DUE")]
     assert "0 * * * * in Asia/Tokyo" in watch("history", "cat").stdout
-    assert "File exists" in watch("import", "crontab").stderr
+    assert watch("import", "crontab", "--timezone", "Europe/Berlin").stdout == ran.stdout
     (tmp_path / "crontab").write_text(ran.stdout)
     assert watch("import", "crontab", "--output", "again.toml").stdout == ran.stdout
     (tmp_path / "crontab").write_text("\n0 30 2 * * * job")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from ledgers import run_sql
-from watching import DAY, T0, Desk
+from watching import CHANGES, DAY, T0, UNSEALED, Desk, rewrite
 
 from indoubt import StoreError, Watch
 from indoubt.watch.receipts import Evidence, Receipt
@@ -14,19 +14,6 @@ from indoubt.watch.seals import Head, Sealer
 
 everywhere = pytest.mark.parametrize("desk", ["sealed", "sqlite", "postgres"], indirect=True)
 in_a_file = pytest.mark.parametrize("desk", ["sealed"], indirect=True)
-
-
-def rewrite(desk, change):
-    """Apply `change` to the list of stored receipts, as text."""
-    if desk.is_file:
-        path = Path(desk.location)
-        path.write_text("".join(f"{line}\n" for line in change(path.read_text().splitlines())))
-        return
-    rows = run_sql(desk.location, "SELECT key, body FROM indoubt_documents WHERE space = 'receipt' ORDER BY key")
-    run_sql(desk.location, "DELETE FROM indoubt_documents WHERE space = 'receipt'")
-    keys = [*(key for key, _ in rows), f"{rows[-1][0]}x"]
-    for key, body in zip(keys, change([body for _, body in rows]), strict=False):
-        run_sql(desk.location, f"INSERT INTO indoubt_documents VALUES ('receipt', '{key}', 1, NULL, '{body}')")
 
 
 def on_head(desk, statement):
@@ -37,20 +24,7 @@ def on_head(desk, statement):
 def write_three(desk):
     for second, verdict in enumerate(("OK", "FAIL", "OK")):
         desk.write(T0 + second, verdict, period=DAY)
-
-
-UNSEALED = json.dumps({"job": "job", "at": T0 + 3, "verdict": "OK"})
-CHANGES = {
-    "changed": lambda lines: [line.replace("FAIL", "OK") for line in lines],
-    "first removed": lambda lines: lines[1:],
-    "middle removed": lambda lines: [lines[0], lines[2]],
-    "tail cut": lambda lines: lines[:2],
-    "all removed": lambda lines: [],
-    "reordered": lambda lines: [lines[1], lines[0], lines[2]],
-    "repeated": lambda lines: [*lines, lines[0]],
-    "unsealed": lambda lines: [*lines, UNSEALED],
-    "torn": lambda lines: [lines[0], lines[1][:40], lines[2]],
-}
+    desk.receipt_store.note_reported({"job": T0 + 1})
 
 
 @everywhere
@@ -106,6 +80,20 @@ def test_one_without_the_key_cannot_write_a_signed_job(desk):
         if not desk.is_file:
             with pytest.raises(StoreError, match="set INDOUBT_WATCH_KEY"):
                 desk.configure('every = "1h"')
+
+
+@everywhere
+def test_a_broken_seal_is_accepted_only_by_one_who_means_to(desk):
+    write_three(desk)
+    desk.write(T0 + 3, "FAIL", period=DAY)
+    rewrite(desk, CHANGES["middle removed"])
+    for seals in (None, "another fingerprint"):
+        with pytest.raises(ValueError, match=r"broken seal: .*Nothing was acknowledged"):
+            desk.acknowledge(T0 + 4, seals)
+    assert desk.state(T0 + 5) == "TAMPERED"
+    desk.acknowledge(T0 + 6)
+    desk.acknowledge(T0 + 7, None)
+    assert desk.state(T0 + 7) != "TAMPERED"
 
 
 def report_often(location):

@@ -47,6 +47,33 @@ def test_a_receipt_closes_one_due_and_then_goes_stale(desk, verdict, due):
     assert (job.state, job.next_due, job.late, job.missed_dues) == ("STALE", T0 + 60, 1258, 21)
 
 
+def test_a_job_with_no_schedule_is_taken_to_be_daily_and_is_told_so(desk):
+    desk.write(T0)
+    assert [desk.state(T0 + late) for late in (DAY + HOUR, DAY + HOUR + 1)] == ["OK", "STALE"]
+    assert "taken to be daily" in desk.judge(T0).notes[0]
+    assert desk.judge(T0 + 365 * DAY).missed_dues == 365
+    desk.configure("on_demand = true")
+    assert (desk.state(T0 + 365 * DAY), desk.judge(T0).notes) == ("NOT_DUE", [])
+
+
+def test_a_failure_between_two_audits_is_told_once(desk):
+    for second, verdict in enumerate(["FAIL", "OK", "FAIL", "OK"]):
+        desk.write(T0 + second, verdict, period=DAY)
+    job = desk.judge(T0 + 9)
+    assert (job.state, job.detail[:17]) == ("FAILED", "said FAIL 2 times")
+    desk.tell(T0 + 9)
+    assert desk.state(T0 + 10) == "OK"
+    desk.write(T0 + 11, "FAIL")
+    desk.tell(T0 + 12)
+    desk.write(T0 + 13)
+    assert desk.state(T0 + 14) == "OK"
+    desk.write(T0 + 15, "FAIL")
+    desk.write(T0 + 16)
+    assert desk.state(T0 + 17) == "FAILED"
+    desk.acknowledge(T0 + 18)
+    assert desk.state(T0 + 19) == "OK"
+
+
 def test_a_run_by_hand_does_not_end_the_watch(desk):
     desk.write(T0, period=DAY)
     for second in (5, 10):
@@ -343,6 +370,7 @@ def test_one_late_run_is_not_blamed_on_time_zones(desk):
 
 
 def test_a_fact_is_current_until_a_later_one_supersedes_it(desk):
+    desk.configure("on_demand = true")
     assert desk.judge(T0).standing == "unknown"
     desk.write(T0 + 5, content="old")
     desk.write(T0 + 6, "LOG")
@@ -359,8 +387,8 @@ def test_a_fact_is_current_until_a_later_one_supersedes_it(desk):
 def test_files_joined_out_of_order_show_no_false_miss(desk):
     desk.configure(NIGHTLY)
     for day in (0, 2, 4, 1, 3):
-        desk.write(NIGHT + day * DAY, "OK" if day == 4 else "FAIL")
-    assert desk.state(NIGHT + 4 * DAY) == "OK"
+        desk.write(NIGHT + day * DAY, "OK" if day == 4 else "NO_WORK")
+    assert (desk.state(NIGHT + 4 * DAY), desk.judge(NIGHT + 4 * DAY).verdict) == ("OK", "OK")
 
 
 @in_a_database

@@ -1,9 +1,11 @@
 """Every command and its options."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 from indoubt import __version__
+lazy from indoubt.watch.receipts import job_name
 
 _DEFAULT_DATABASE = "(default: $INDOUBT_DB, or effects.db)"
 _ANY_DATABASE = f"a SQLite file, a postgresql:// URL, or a server's URL with $INDOUBT_TOKEN {_DEFAULT_DATABASE}"
@@ -112,6 +114,9 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--tls-key", metavar="FILE", help="its key, unless that is in the same file")
     serve.add_argument("--behind-proxy", action="store_true", help="allow plain HTTP off loopback")
     serve.add_argument("--interval", default="10s", metavar="DURATION", help="between audits (default: 10s)")
+    serve.add_argument(
+        "--max-pings", type=at_least(1), default=1000, metavar="N", help="a second, for each token (default: 1000)"
+    )
     _add_server_places(serve)
     _add_token_commands(commands.add_parser("token", help="make and revoke the server's tokens"))
 
@@ -124,7 +129,11 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--unguarded", action="store_true", help="run even where nothing can hold the agent")
         command.add_argument("--keep-payloads", action="store_true", help="store whole payloads in histories")
     for command in (check, merge, replay, grade):
-        command.add_argument("--require", choices=["recovered"], help="also fail if a run stopped safely, unfinished")
+        command.add_argument(
+            "--require",
+            choices=["recovered"],
+            help="also fail on a contained failure: a safe run that left the job undone",
+        )
         command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     for command in (check, merge, replay, demo, study):
         command.add_argument("--out", default=".indoubt", metavar="DIR", help="where results go (default: .indoubt)")
@@ -192,12 +201,20 @@ def _add_watch_commands(watch: argparse.ArgumentParser) -> None:
         return command
 
     run = add("run", "watch_run:run", "run the command after --, pass on its output and exit code, and write a receipt")
-    run.add_argument("job")
+    run.add_argument("job", type=typed_job)
     run.add_argument("misplaced", nargs="*", help=argparse.SUPPRESS)
     run.add_argument("--every", metavar="DURATION", help="when the next run is due, for a job with no schedule")
     run.add_argument("--valid-for", metavar="DURATION", help="how long the result stays good")
     run.add_argument("--generation", help="default: $INDOUBT_GENERATION, or what the config's source says at the start")
     run.add_argument("--no-work-exit", type=int, metavar="CODE", help="the exit code that means NO_WORK")
+    run.add_argument(
+        "--produces",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a file, folder or pattern that must be written, and not be empty",
+    )
+    run.add_argument("--no-output", action="store_true", help="keep a failed command's last output out of its receipt")
 
     audit = add("audit", "watch:audit", "say what state each expected job is in")
     audit.epilog = "Exit codes: 0 every job is OK or not due, 1 otherwise, 2 bad usage."
@@ -212,13 +229,14 @@ def _add_watch_commands(watch: argparse.ArgumentParser) -> None:
     audit.add_argument("--ping", metavar="URL", help="tell a second host that this audit ran")
 
     history = add("history", "watch:history", "show a job's schedules, misses and receipts")
-    history.add_argument("job")
+    history.add_argument("job", type=typed_job)
     history.add_argument("--last", type=at_least(0), default=20, metavar="N", help="receipts (default: 20)")
 
     schedule = add("schedule", "watch:schedule", "record the config's schedules; new jobs are due from now on")
 
-    acknowledge = add("ack", "watch:acknowledge", "accept a job's missed dues, hung runs and broken seals so far")
-    acknowledge.add_argument("job")
+    acknowledge = add("ack", "watch:acknowledge", "accept a job's missed dues, failures and hung runs so far")
+    acknowledge.add_argument("job", type=typed_job)
+    acknowledge.add_argument("--broken-seals", action="store_true", help="accept those too")
     acknowledge.add_argument("--note")
 
     crontab = add(
@@ -229,7 +247,7 @@ def _add_watch_commands(watch: argparse.ArgumentParser) -> None:
     crontab.add_argument("--timezone", help="cron's (default: this machine's)")
     crontab.add_argument("--receipts", default="receipts.jsonl", metavar="LOCATION", help="default: receipts.jsonl")
     crontab.add_argument(
-        "--output", default="watch.toml", metavar="FILE", help="it must not exist (default: watch.toml)"
+        "--output", default="watch.toml", metavar="FILE", help="new jobs are added to it (default: watch.toml)"
     )
 
     for command in (run, history, schedule, acknowledge):
@@ -255,7 +273,7 @@ def _add_token_commands(token: argparse.ArgumentParser) -> None:
 
     create = add("create", "make a token, and print it once")
     create.add_argument("subject", help="who it acts as")
-    create.add_argument("--role", required=True, choices=["worker", "scheduler", "reader", "admin"])
+    create.add_argument("--role", required=True, choices=["ping", "worker", "scheduler", "reader", "admin"])
     create.add_argument("--job", action="append", default=[], help="a name, or a prefix and *; repeatable")
     create.add_argument("--queue", action="append", default=[], help="one that a worker may consume; repeatable")
     add("list", "list tokens")
@@ -265,6 +283,11 @@ def _add_token_commands(token: argparse.ArgumentParser) -> None:
 def _add_server_places(command: argparse.ArgumentParser) -> None:
     command.add_argument("--db", metavar="LOCATION", help=f"a SQLite file or postgresql:// URL {_DEFAULT_DATABASE}")
     command.add_argument("--config", metavar="FILE", help=_CONFIG)
+
+
+def typed_job(word: str) -> str:
+    """A job's name as every command takes it, whatever the locale or the keyboard."""
+    return job_name(os.fsencode(word).decode(errors="replace").strip())
 
 
 def at_least(least: int) -> Callable[[str], int]:

@@ -36,8 +36,10 @@ def serve(args: Namespace) -> int:
         raise InputError("--tls-key needs --tls-cert")
     with _listen(args) as listener:
         try:
-            service = Service(Ledger(location), config)
-            app = make_app(service, Monitor(service, parse_duration(args.interval)))
+            service = Service(
+                Ledger(location), config, interval=parse_duration(args.interval), max_pings=args.max_pings
+            )
+            app = make_app(service, Monitor(service))
             settings = configure(app, args.tls_cert, args.tls_key)
             for job in service.receipt_store.schedule(config.jobs, service.receipt_store.now(), "config", is_new=True):
                 print(one_line(f"From the config, {job}: {describe(config.jobs[job])}"), file=sys.stderr)

@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
+from indoubt.cli.parser import typed_job
 from indoubt.cli.serve import server_database
 from indoubt.common.inputs import InputError
 from indoubt.common.text import one_line, print_json, print_table
@@ -19,7 +20,9 @@ def token(args: Namespace) -> int:
     try:
         with closing(open_backend(location, create=args.action == "create")) as backend:
             if args.action == "create":
-                secret, made = tokens.create_token(backend, args.subject, args.role, args.job, args.queue)
+                # The ledger takes a job's name as it is, and `watch` in one spelling.
+                jobs = list(dict.fromkeys([*args.job, *map(typed_job, args.job)]))
+                secret, made = tokens.create_token(backend, args.subject, args.role, jobs, args.queue)
                 print_json(_fields(made) | {"token": secret}) if args.json else print(secret)
                 print(f"Token {made.id}, in {backend.store.name}. It cannot be shown again.", file=sys.stderr)
             elif args.action == "revoke":

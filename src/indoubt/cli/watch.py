@@ -1,13 +1,14 @@
 """`indoubt watch`, apart from `run` and `import`."""
 
 import getpass
-import os
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from indoubt.cli.parser import typed_job
 from indoubt.common.durations import format_duration, parse_duration
 from indoubt.common.inputs import InputError, at
 from indoubt.common.text import count, one_line, print_json, print_table, warn
@@ -15,14 +16,14 @@ from indoubt.common.times import format_time, parse_time
 from indoubt.ledger.backend import is_server, open_backend
 from indoubt.ledger.errors import Denied
 from indoubt.store.base import StoreError
-from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, judge_jobs, own_receipt
+from indoubt.watch.audit import Audit, Clock, choose_clock, judge_all, judge_jobs, own_receipt, told_failures
 from indoubt.watch.config import CONFIG_NAME, Config, default_location, find_config
 from indoubt.watch.connect import is_plain, open_receipt_store
 from indoubt.watch.history import with_standing
 from indoubt.watch.plain import FileReceiptStore
 from indoubt.watch.plans import describe
-from indoubt.watch.receipt_store import MAX_HISTORY, JobRecord, ReceiptStore
-from indoubt.watch.receipts import job_name
+from indoubt.watch.receipt_store import ANY_SEALS, MAX_HISTORY, JobRecord, ReceiptStore
+from indoubt.watch.rules import SKEW_TOLERANCE_SECONDS
 from indoubt.watch.sources import fetch, host_of, is_url
 lazy from indoubt.watch.markers import keep_markers
 
@@ -30,12 +31,7 @@ _MOST_NAMES_LISTED = 10
 
 
 def audit(args: Namespace) -> int:
-    named = [
-        job_name(os.fsencode(job).decode(errors="replace").strip())
-        for jobs in args.expect
-        for job in jobs.split(",")
-        if job.strip()
-    ]
+    named = [typed_job(job) for jobs in args.expect for job in jobs.split(",") if job.strip()]
     if args.expect and not named:
         raise InputError("--expect names no job")
     config = find_config(args.config)
@@ -45,22 +41,35 @@ def audit(args: Namespace) -> int:
     if args.ping is not None and not is_url(args.ping):
         raise InputError("--ping: expected an http:// or https:// URL")
     expected = named if named and args.config is None else [*named, *config.jobs]
-    with _opened(args, config, create=bool(expected)) as receipt_store:
+    with _opened(args, config, create=bool(expected) and args.now is None) as receipt_store:
+        receipt_store.is_what_if = args.now is not None
         clock = _clock(args, receipt_store, args.clock or config.clock)
         # From when it was edited, or a daily audit would hold a job to its old schedule for a day more.
-        edited = clock.now if args.now else min(clock.now, config.changed + clock.offset)
+        edited = min(clock.now, config.changed + (0 if receipt_store.is_what_if else clock.offset))
         problems = _keep_schedules(receipt_store, config, edited)
         reading = receipt_store.read(clock.now, checks_seals=not args.quick)
         reading.problems += problems
         report = judge_all(receipt_store, reading, config, clock, expected)
-        _leave_traces(receipt_store, report, args.markers or config.markers, args.ping or config.ping)
-    print_json(report) if args.json else _print_audit(report)
+        if receipt_store.is_what_if:
+            _tell_others(report, args.markers, args.ping)
+        else:
+            _leave_receipt(receipt_store, report, config.keep)
+            _tell_others(report, args.markers or config.markers, args.ping or config.ping)
+        if args.json:
+            print_json(report)
+        else:
+            _print_audit(report)
+        sys.stdout.flush()  # a failure counts as told only once it has been
+        if not receipt_store.is_what_if and (failures := told_failures(report)):
+            with _warning("the next audit will tell of the same failures"):
+                receipt_store.note_reported(failures)
     return int(not report.ok)
 
 
 def history(args: Namespace) -> int:
     config = find_config(args.config)
     with _opened(args, config, create=False) as receipt_store:
+        receipt_store.is_what_if = args.now is not None
         job_record, receipts = receipt_store.history(args.job, min(args.last, MAX_HISTORY))
         if job_record == JobRecord():
             raise InputError(f"{receipt_store.name} has no job named {args.job!r}")
@@ -97,7 +106,7 @@ def schedule(args: Namespace) -> int:
     config = find_config(args.config or CONFIG_NAME)
     with _opened(args, config, create=True) as receipt_store:
         changed = receipt_store.schedule(
-            config.jobs, _clock(args, receipt_store, None).now, getpass.getuser(), is_new=True
+            config.jobs, _date_of_change(args, receipt_store), getpass.getuser(), is_new=True
         )
         if config.generations and is_server(receipt_store.name):
             warn("generations are not sent; the server reads them from its own --config")
@@ -109,8 +118,10 @@ def schedule(args: Namespace) -> int:
 
 def acknowledge(args: Namespace) -> int:
     with _opened(args, find_config(args.config), create=False) as receipt_store:
-        receipt_store.acknowledge(args.job, _clock(args, receipt_store, None).now, getpass.getuser(), args.note)
-    print(one_line(f"Acknowledged the missed dues, hung runs and broken seals of {args.job} so far."))
+        seals = ANY_SEALS if args.broken_seals else None
+        receipt_store.acknowledge(args.job, _date_of_change(args, receipt_store), getpass.getuser(), args.note, seals)
+    accepted = "failures, hung runs and broken seals" if args.broken_seals else "failures and hung runs"
+    print(one_line(f"Acknowledged the missed dues, {accepted} of {args.job} so far."))
     return 0
 
 
@@ -135,9 +146,28 @@ def _clock(args: Namespace, receipt_store: ReceiptStore, choice: str | None) -> 
     return Clock("--now", now, now - time.time())
 
 
+def _date_of_change(args: Namespace, receipt_store: ReceiptStore) -> float:
+    now = _clock(args, receipt_store, None).now
+    if now > receipt_store.now() + SKEW_TOLERANCE_SECONDS:
+        raise InputError("--now: this is stored, and a date in the future would hide what is still to happen")
+    return now
+
+
+@contextmanager
+def _warning(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Denied:  # a reader may not write, and the server leaves receipts of its own audits
+        pass
+    except StoreError as error:
+        warn(f"{consequence}: {error}")
+
+
 def _keep_schedules(receipt_store: ReceiptStore, config: Config, now: float) -> list[str]:
     try:
-        if config.jobs:
+        if receipt_store.is_what_if:
+            receipt_store.assume(config.jobs, now)
+        elif config.jobs:
             receipt_store.schedule(config.jobs, now, None, is_new=False)
     except (StoreError, Denied) as error:
         if not isinstance(receipt_store, FileReceiptStore):
@@ -146,13 +176,15 @@ def _keep_schedules(receipt_store: ReceiptStore, config: Config, now: float) -> 
     return []
 
 
-def _leave_traces(receipt_store: ReceiptStore, report: Audit, markers: str | None, ping: str | None) -> None:
-    try:
+def _leave_receipt(receipt_store: ReceiptStore, report: Audit, keep: float | None) -> None:
+    with _warning("the audit's own receipt could not be written"):
         receipt_store.record(own_receipt(report))
-    except Denied:  # a reader may not write, and the server leaves receipts of its own audits
-        pass
-    except StoreError as error:
-        warn(f"the audit's own receipt could not be written: {error}")
+    if keep is not None:
+        with _warning("old receipts could not be dropped"):
+            receipt_store.drop_older(keep)
+
+
+def _tell_others(report: Audit, markers: str | None, ping: str | None) -> None:
     try:
         if markers is not None:
             keep_markers(Path(markers), report.jobs)

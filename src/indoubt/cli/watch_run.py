@@ -1,8 +1,5 @@
 """`indoubt watch run`. Whatever is wrong with the config or the receipts, the command runs."""
 
-import os
-import signal
-import subprocess
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,14 +11,14 @@ import msgspec
 from indoubt.common.inputs import InputError, read_text
 from indoubt.common.text import warn
 from indoubt.watch.config import Config, find_config
+from indoubt.watch.job_output import JobOutput
+from indoubt.watch.job_process import as_exit_code, end_like, run_job
 from indoubt.watch.receipts import MAX_RECEIPT_BYTES, field_named
 from indoubt.watch.runs import Watch, WatchedRun
 
 RECEIPT_VARIABLE = "INDOUBT_RECEIPT"
 
 _SAYABLE = ("verdict", "content", "next_expects", "safe_since", "evidence", "note")
-_SIGNAL_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_FORWARDED = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 
 
 def run(args: Namespace) -> int:
@@ -33,16 +30,21 @@ def run(args: Namespace) -> int:
         watch = Watch(args.receipts or args.db, config=config, generation=args.generation, as_lines=as_lines)
     except Exception as error:
         warn(f"no receipt will be written: {error}")
-        return _execute(args.command, {})
-    with watch.run(args.job, every=args.every, valid_for=args.valid_for) as report, _scratch_file() as said:
-        code = _execute(args.command, {RECEIPT_VARIABLE: str(said)} if said else {})
+        return end_like(run_job(args.command, {}))
+    watched = watch.run(args.job, every=args.every, valid_for=args.valid_for, produces=args.produces)
+    output = None if args.no_output else JobOutput()
+    with watched as report, _scratch_file() as said:
+        code = run_job(args.command, {RECEIPT_VARIABLE: str(said)} if said else {}, output)
         report.verdict = "NO_WORK" if code == args.no_work_exit else "OK"
         if said is not None and said.exists():
             _take_words(said, report)
         if code not in (0, args.no_work_exit):
             report.verdict = "FAIL"
-        report.exit_code = code
-    return code
+        if report.verdict == "FAIL" and output is not None:
+            report.note = report.note or output.tail()
+        report.exit_code = as_exit_code(code)
+    watch.close()
+    return end_like(code)
 
 
 def _config(args: Namespace) -> Config:
@@ -53,31 +55,6 @@ def _config(args: Namespace) -> Config:
             raise
         warn(str(error))
         return Config()
-
-
-def _execute(command: list[str], variables: dict[str, str]) -> int:
-    """The exit code that a shell would give."""
-    children: list[subprocess.Popen[bytes]] = []
-    early: list[int] = []
-
-    def forward(number: int, _: object) -> None:
-        if not children:
-            early.append(number)
-        elif number != signal.SIGINT or not os.isatty(0):  # a terminal has sent Ctrl-C to the command itself
-            children[0].send_signal(number)
-
-    for number in _FORWARDED:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
-            signal.signal(number, forward)
-    try:
-        children.append(subprocess.Popen(command, env=os.environ | variables, close_fds=False))
-    except OSError as error:
-        warn(f"{command[0]}: {error.strerror}")
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    for number in early:
-        children[0].send_signal(number)
-    code = children[0].wait()
-    return code if code >= 0 else 128 - code
 
 
 @contextmanager

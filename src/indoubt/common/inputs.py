@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, TextIO, get_args, get_origin
 
 import msgspec
 
+from indoubt.common.text import format_size
+
 MAX_INPUT_BYTES = 4 * 1024 * 1024
 
 
@@ -40,7 +42,7 @@ def read_text(path: Path, limit_bytes: int = MAX_INPUT_BYTES) -> str:
 def open_text(path: Path, limit_bytes: int) -> Iterator[TextIO]:
     try:
         if path.stat().st_size > limit_bytes:
-            raise InputError(f"{path}: larger than the limit of {limit_bytes // 2**20} MiB")
+            raise InputError(f"{path}: larger than the limit of {format_size(limit_bytes)}")
         with path.open(encoding="utf-8-sig") as file:
             yield file
     except OSError as error:

@@ -27,6 +27,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def format_size(size: int) -> str:
+    return f"{size // 2**20:,} MiB" if size >= 2**20 and not size % 2**20 else f"{size // 1024:,} KiB"
+
+
 def as_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 

@@ -282,12 +282,18 @@ class Resolve(Operation[Effect]):
     subject: str | None = None
     note: str | None = None
     attempts: int | None = None  # as the person saw it: their word is not about an attempt made since
+    only_in_doubt: bool = False  # nor is it meant to follow another person's
 
     def decide(self, transaction: Transaction) -> Effect:
         record = transaction.get(EFFECTS, address(self.job, self.key))
         if record is None:
             raise LookupError(f"job {self.job!r} has no effect with the key {self.key!r}")
         record = lapse_if_abandoned(transaction, record)
+        if self.only_in_doubt and record.state in ("committed", "not_applied"):
+            now = record.state.replace("_", " ")
+            raise ValueError(
+                f"{self.key} has been settled since, and is {now}. Yours was not stored; look at it once more"
+            )
         if record.state == "committed" and self.committed:
             return record
         if record.running is not None:

@@ -15,7 +15,7 @@ from indoubt.store.base import StoreError
 
 TOKEN_VARIABLE = "INDOUBT_TOKEN"
 
-_UNAVAILABLE = (502, 503, 504)
+_UNAVAILABLE = (429, 502, 503, 504)
 _LONGEST_REPLY_SECONDS = 3600  # for the requests that read a whole history
 
 

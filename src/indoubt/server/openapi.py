@@ -11,7 +11,12 @@ from indoubt.ledger.protocol import Problem
 from indoubt.server.routes import Route
 
 _PING_PATHS = ["/ping/{token}", "/ping/{token}/{job_or_signal}", "/ping/{token}/{job}/{signal}"]
-_SECURITY: dict[str, list[dict[str, list[str]]]] = {"api": [{"token": []}], "page": [{"browser": []}], "ping": []}
+_SECURITY: dict[str, list[dict[str, list[str]]]] = {
+    "api": [{"token": []}],
+    "page": [{"browser": []}],
+    "ping": [],
+    "form": [],
+}
 _TEXT = {"type": "string"}
 
 
@@ -19,7 +24,10 @@ def describe_api(routes: list[Route]) -> dict[str, Any]:
     shapes = [Problem, *(shape for route in routes for shape in (route.given, route.reply) if _has_schema(shape))]
     found, components = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(shapes, found, strict=True))
-    health = {"summary": "Answers OK while the server runs.", "responses": {"200": {"description": "OK"}}}
+    health = {
+        "summary": "Answers OK while the server can audit, and else 503.",
+        "responses": {"200": {"description": "OK"}},
+    }
     paths: dict[str, dict[str, Any]] = {"/health": {"get": health}}
     for route in routes:
         for path in _PING_PATHS if route.auth_scheme == "ping" else [route.path]:
@@ -40,21 +48,25 @@ def _has_schema(shape: object) -> bool:
 
 def _operation(route: Route, method: str, path: str, schemas: dict[Any, Any], named: dict[str, Any]) -> dict[str, Any]:
     success: dict[str, Any] = {"description": "Done, and durable if it was a write."}
-    refusal: dict[str, Any] = {"description": "400, 401, 403, 404, 408 or 413; or 503, which may be sent again."}
+    refusal: dict[str, Any] = {
+        "description": "400, 401, 403, 404, 408, 409 or 413; or 429 or 503, which may be sent again."
+    }
     if _has_schema(route.reply):
         success["content"] = {"application/json": {"schema": schemas[route.reply]}}
-    if route.auth_scheme != "page":
+    if not route.is_page:
         refusal["content"] = {"application/json": {"schema": schemas[Problem]}}
     operation = {
         "summary": route.description,
         "description": f"Roles: {', '.join(route.roles)}.",
         "security": _SECURITY[route.auth_scheme],
         "parameters": list(_parameters(route, method, path, named)),
-        "responses": {"303" if (route.auth_scheme, method) == ("page", "POST") else "200": success, "default": refusal},
+        "responses": {"303" if route.is_page and method == "POST" else "200": success, "default": refusal},
     }
     if method == "POST":
-        kind = {"api": "application/json", "page": "application/x-www-form-urlencoded", "ping": "text/plain"}
-        content = {kind[route.auth_scheme]: {"schema": schemas.get(route.given, _TEXT)}}
+        kind = {"api": "application/json", "ping": "text/plain"}.get(
+            route.auth_scheme, "application/x-www-form-urlencoded"
+        )
+        content = {kind: {"schema": schemas.get(route.given, _TEXT)}}
         operation["requestBody"] = {"required": route.auth_scheme != "ping", "content": content}
     return operation
 

@@ -11,7 +11,7 @@ from indoubt.ledger.operation import Caller
 from indoubt.ledger.queue import Delivery
 from indoubt.ledger.tables import address, read_snapshot
 from indoubt.server.refusals import RefusedError, need_job, out_of_scope
-from indoubt.server.routes import EVERYONE, READERS, RequestContext, Routes
+from indoubt.server.routes import API_ROLES, READERS, RequestContext, Routes
 from indoubt.store.transactions import Transaction
 
 _PAGE_BYTES = 8 * 2**20
@@ -19,7 +19,7 @@ _PAGE_BYTES = 8 * 2**20
 routes = Routes()
 
 
-@routes.add("GET /v1/whoami", EVERYONE)
+@routes.add("GET /v1/whoami", API_ROLES)
 def whoami(context: RequestContext) -> protocol.Identity:
     """The token's subject and limits, and the time on the server's database."""
     token = context.token

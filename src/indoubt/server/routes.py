@@ -13,10 +13,11 @@ from indoubt.server.tokens import Role, Token
 
 SMALL_BODY_BYTES = 128 * 1024
 
-# Where the token is. A browser sends Basic credentials unasked, so only pages, whose forms are signed, take them.
-AuthScheme = Literal["api", "page", "ping"]
+# Where the token is: in a header, a session, the URL, or the form for signing in. A browser sends a cookie or Basic
+# credentials unasked, so only pages, whose forms are signed, take them.
+AuthScheme = Literal["api", "page", "ping", "form"]
 
-EVERYONE: tuple[Role, ...] = typing.get_args(Role)
+API_ROLES: tuple[Role, ...] = ("worker", "scheduler", "reader", "admin")
 WORKERS: tuple[Role, ...] = ("worker", "admin")
 READERS: tuple[Role, ...] = ("reader", "admin")
 ADMINS: tuple[Role, ...] = ("admin",)
@@ -39,6 +40,10 @@ class Route(NamedTuple):
     given: Any  # the type of the handler's second argument: a query for GET, and else a body
     reply: Any
     is_async: bool  # such a handler writes through the service, which checks the token again
+
+    @property
+    def is_page(self) -> bool:
+        return self.auth_scheme in ("page", "form")
 
     @property
     def description(self) -> str:

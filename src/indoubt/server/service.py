@@ -8,8 +8,11 @@ from typing import Any, ClassVar, cast
 from indoubt.ledger.backend import LocalBackend
 from indoubt.ledger.ledger import Ledger
 from indoubt.ledger.operation import Operation
+from indoubt.server.health import Health
+from indoubt.server.rates import DEFAULT_MAX_PINGS, MAX_BAD_TOKENS, RateLimit
 from indoubt.server.refusals import RefusedError, bad_token
-from indoubt.server.tokens import TOKENS, Token, digest_of, is_valid
+from indoubt.server.sessions import find_session
+from indoubt.server.tokens import TOKENS, SettleUse, Token, digest_of, is_valid
 from indoubt.store.transactions import Transaction
 from indoubt.watch.audit import Audit, choose_clock, judge_all
 from indoubt.watch.config import Config
@@ -54,8 +57,12 @@ class _RecordForTokens(Operation[list[bool]]):
 
 
 class Service:
-    def __init__(self, ledger: Ledger, config: Config) -> None:
-        self.ledger, self.config = ledger, config
+    def __init__(
+        self, ledger: Ledger, config: Config, *, interval: float = 10.0, max_pings: int = DEFAULT_MAX_PINGS
+    ) -> None:
+        self.ledger, self.config, self.interval = ledger, config, interval
+        self.health = Health(interval)
+        self._pings, self._bad_tokens = RateLimit(max_pings, "pings"), RateLimit(MAX_BAD_TOKENS, "unknown tokens")
         self.backend = LocalBackend(ledger.backend.store)
         self.receipt_store = DatabaseReceiptStore(self.backend, Sealer())
         self.answers: Counter[tuple[str, int]] = Counter()
@@ -63,17 +70,28 @@ class Service:
         self._offers: list[tuple[Token, Receipt, asyncio.Future[bool]]] = []
         self._recording: asyncio.Task[None] | None = None
 
-    async def identify(self, secret: str, *, may_recall: bool) -> Token:
+    async def identify(self, secret: str, address: str, *, may_recall: bool, is_session: bool = False) -> Token:
         """`may_recall` is for a request whose write checks the token again."""
         digest = digest_of(secret)
         if may_recall and digest in self._tokens:
             return self._tokens[digest]
-        token = await asyncio.to_thread(self.receipt_store.document, TOKENS, digest) if secret else None
+        if not secret:
+            raise bad_token()
+        if digest not in self._tokens:
+            self._bad_tokens.check(address)
+        token = await asyncio.to_thread(self._find_token, secret, is_session)
         if token is None or token.revoked:
             self._tokens.pop(digest, None)
+            self._bad_tokens.count(address)
             raise bad_token()
-        self._tokens[digest] = token
+        if not is_session:
+            self._tokens[digest] = token
         return token
+
+    async def settle_use(self, token: Token, *, is_in_url: bool) -> Token:
+        settled = await self.backend.submit(SettleUse(token.digest, is_in_url)) or token
+        self._tokens[token.digest] = settled
+        return settled
 
     async def perform[Reply](self, token: Token, operation: Operation[Reply], guard: Guard | None = None) -> Reply:
         reply = await self.backend.submit(_Guarded(token, operation, guard))
@@ -84,6 +102,8 @@ class Service:
 
     async def record(self, token: Token, receipt: Receipt) -> None:
         """Returns once it is durable. Those that come during one commit share the next."""
+        self._pings.check(f"the token {token.id}")
+        self._pings.count(f"the token {token.id}")
         recorded = asyncio.get_running_loop().create_future()
         self._offers.append((token, receipt, recorded))
         self._recording = self._recording or asyncio.create_task(self._record_offers())
@@ -96,6 +116,10 @@ class Service:
         return judge_all(
             self.receipt_store, self.receipt_store.read(clock.now, checks_seals=checks_seals), self.config, clock
         )
+
+    def _find_token(self, secret: str, is_session: bool) -> Token | None:
+        digest = find_session(self.backend, secret) if is_session else digest_of(secret)
+        return None if digest is None else self.receipt_store.document(TOKENS, digest)
 
     async def _record_offers(self) -> None:
         batch: list[Any] = []

@@ -15,7 +15,7 @@ from indoubt.store.base import Reader
 from indoubt.store.documents import Space
 from indoubt.store.transactions import Transaction
 
-Role = Literal["worker", "scheduler", "reader", "admin"]
+Role = Literal["ping", "worker", "scheduler", "reader", "admin"]
 
 _ID_LENGTH = 12
 _OWN_JOBS = "indoubt-"
@@ -29,13 +29,20 @@ class Token(Struct, frozen=True, kw_only=True, gc=False):
     queues: tuple[str, ...]
     created: float
     revoked: bool = False
+    is_in_headers: bool = False  # a worker's, which has been used as such, and so may never be in a URL
 
     @property
     def id(self) -> str:
         return self.digest[:_ID_LENGTH]
 
+    @property
+    def is_unused_worker(self) -> bool:
+        return self.role == "worker" and not self.is_in_headers
+
     def covers_job(self, job: str) -> bool:
-        if self.role == "worker" and job.startswith(_OWN_JOBS):  # or "*" could forge the watcher's own receipts
+        if self.role in ("ping", "worker") and job.startswith(
+            _OWN_JOBS
+        ):  # or "*" could forge the watcher's own receipts
             return job in self.jobs
         return job in self.jobs or covers(self.jobs, job)
 
@@ -50,15 +57,31 @@ class _Save(Operation[None]):
         transaction.put(TOKENS, self.token.digest, self.token)
 
 
+class SettleUse(Operation[Token | None]):
+    """A URL ends up in logs and crontabs. So a worker's token that is first used in one can from then on only ping."""
+
+    digest: str
+    is_in_url: bool
+
+    def decide(self, transaction: Transaction) -> Token | None:
+        token = transaction.get(TOKENS, self.digest)
+        if token is not None and token.is_unused_worker:
+            token = replace(token, role="ping", queues=()) if self.is_in_url else replace(token, is_in_headers=True)
+            transaction.put(TOKENS, self.digest, token)
+        return token
+
+
 def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def create_token(backend: Backend, subject: str, role: Role, jobs: list[str], queues: list[str]) -> tuple[str, Token]:
+    if role == "ping" and not jobs:
+        raise ValueError("a ping token needs --job: a name, or a prefix and *")
     if role == "worker" and not (jobs or queues):
         raise ValueError("a worker needs --job: a name, or a prefix and *. The ledger's default job is named default")
     if (jobs and role in ("reader", "admin")) or (queues and role != "worker"):
-        raise ValueError("--job limits a worker or a scheduler, and --queue a worker")
+        raise ValueError("--job limits a ping token, a worker or a scheduler, and --queue a worker")
     secret = f"idt_{secrets.token_hex(32)}"
     token = Token(
         digest=digest_of(secret),

@@ -79,9 +79,9 @@ class Reader:
             yield from rows
             comparison, start = ">", rows[-1][0]
 
-    def scan_back(self, space: str, prefix: str, most: int) -> list[tuple[str, str]]:
+    def scan_back(self, space: str, prefix: str, most: int, before: str | None = None) -> list[tuple[str, str]]:
         sql = "SELECT key, body FROM indoubt_documents WHERE space = ? AND key >= ? AND key < ? ORDER BY key DESC"
-        return self._query(f"{sql} LIMIT ?", (space, prefix, prefix + "\U0010ffff", most))
+        return self._query(f"{sql} LIMIT ?", (space, prefix, before or prefix + "\U0010ffff", most))
 
     def spaces(self, prefix: str) -> Iterator[str]:
         sql = "SELECT min(space) FROM indoubt_documents WHERE space > ?"
@@ -127,6 +127,18 @@ class Store(Reader, ABC):
     def apply_all_at_once(self, changes: list[Change]) -> list[bool] | None:
         """For an event loop's own thread. None, with nothing done, unless it needs no wait and should be quick."""
         return None
+
+    def delete(self, space: str, first: str, before: str) -> None:
+        """Only for documents that nothing reads any longer. A page at a time, so that no writer waits for long."""
+        sql = "SELECT key FROM indoubt_documents WHERE space = ? AND key >= ? AND key < ? ORDER BY key LIMIT ?"
+        while rows := self.query(sql, (space, first, before, _PAGE_ROWS)):
+            self.execute(
+                "DELETE FROM indoubt_documents WHERE space = ? AND key >= ? AND key <= ?", (space, first, rows[-1][0])
+            )
+
+    def execute(self, sql: str, values: Sequence[object]) -> None:
+        """One statement that writes, and that does no harm if it runs twice."""
+        self.query(f"{sql} RETURNING 1", values)
 
     @abstractmethod
     def give_space_back(self) -> None:

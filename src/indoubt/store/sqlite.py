@@ -132,6 +132,13 @@ class SqliteStore(Store):
             connection.execute("BEGIN")
             yield Reader(_querier(connection))
 
+    def execute(self, sql: str, values: Sequence[object]) -> None:
+        with self._lock, self._explaining(), (file := self._opened()).turn():
+            file.prepare_to_write()
+            with file.connection:
+                file.connection.execute(sql, values)
+            file.checkpoint()
+
     def give_space_back(self) -> None:
         has_more = True
         while has_more:

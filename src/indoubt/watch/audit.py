@@ -13,7 +13,7 @@ from indoubt.common.inputs import InputError
 from indoubt.watch.config import Config
 from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore
 from indoubt.watch.receipts import AUDIT_JOB, Evidence, Receipt
-from indoubt.watch.rules import HEALTHY, Judgement, judge
+from indoubt.watch.rules import HEALTHY, SKEW_TOLERANCE_SECONDS, Judgement, judge
 from indoubt.watch.sources import host_of, is_url, read_clock, read_expectation
 
 AUDIT_VERSION = 1
@@ -147,6 +147,16 @@ def _evidence_finder(receipt_store: ReceiptStore) -> Callable[[Evidence], str] |
         return "not in the ledger" if effect is None else effect.state.replace("_", " ")
 
     return find_state
+
+
+def told_failures(audit: Audit) -> dict[str, float]:
+    """By job. One from the future is left, or it would hide those that are still to come."""
+    failed = (job for job in audit.jobs if job.state == "FAILED")
+    return {
+        job.job: job.untold_failure
+        for job in failed
+        if job.untold_failure and job.untold_failure <= audit.now + SKEW_TOLERANCE_SECONDS
+    }
 
 
 def own_receipt(audit: Audit) -> Receipt:

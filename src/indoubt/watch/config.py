@@ -30,6 +30,8 @@ class Config(Struct, kw_only=True):
     ping: str | None = None
     markers: str | None = None
     doubt_limit: float = DEFAULT_DOUBT_LIMIT_SECONDS
+    keep: float | None = None
+    produces: dict[str, list[str]] = {}
     alerts: list[str] = []
     changed: float = 0
 
@@ -41,12 +43,14 @@ class _Document(Struct, kw_only=True):
     ping: str | None = None
     markers: str | None = None
     doubt_limit: Duration = None
+    keep: Duration = None
     alerts: list[str] = []
     jobs: Annotated[dict[str, Any], Meta(examples=['[jobs.export] with cron = "30 2 * * *"'])] = {}
 
 
 class _Job(WrittenTerms, kw_only=True):
     generation: Annotated[str | dict[str, Any] | None, Meta(examples=[_SOURCE_EXAMPLE])] = None
+    produces: Annotated[str | list[str], Meta(examples=['"backups/*.tar.gz"'])] = []
 
 
 class _Source(Struct, kw_only=True):
@@ -86,6 +90,9 @@ def _convert(table: dict[str, Any], folder: Path, only_job: str | None) -> Confi
     )
     if document.doubt_limit is not None:
         config.doubt_limit = _duration("doubt_limit", document.doubt_limit)
+    if document.keep is not None:
+        with at("keep"):
+            config.keep = parse_duration(document.keep)
     for spelled, written in document.jobs.items():
         name, place = job_name(spelled), f"jobs.{spelled}"
         if only_job is not None and name != job_name(only_job):
@@ -96,6 +103,8 @@ def _convert(table: dict[str, Any], folder: Path, only_job: str | None) -> Confi
             written["since"] = written["since"].isoformat()
         job = convert_table(_Job, written, place)
         config.jobs[name] = read_terms(job, f"{place}.")
+        patterns = [job.produces] if isinstance(job.produces, str) else job.produces
+        config.produces[name] = [_located(pattern, folder) for pattern in patterns]
         if job.generation is not None:
             config.generations[name] = _read_source(job.generation, f"{place}.generation", folder)
     return config

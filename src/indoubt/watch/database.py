@@ -1,7 +1,7 @@
 """Receipts in the ledger's database."""
 
 from collections.abc import Mapping
-from itertools import groupby, islice
+from itertools import batched, groupby, islice
 from typing import Any
 
 from indoubt.ledger.backend import LocalBackend
@@ -9,21 +9,24 @@ from indoubt.ledger.tables import address, check_name
 from indoubt.store.base import Reader
 from indoubt.store.documents import Space
 from indoubt.watch.operations import (
+    BASES,
     DAMAGE,
     HEADS,
     PLANS,
     RECEIPTS,
     Acknowledge,
     MendHead,
+    NoteReported,
     Put,
     Record,
     Schedule,
-    is_in_force,
+    after_base,
     read_receipt,
 )
 from indoubt.watch.plans import Acknowledgement, Plan, Terms, Version
 from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore, check_writable
 from indoubt.watch.receipts import AUDIT_JOB, Receipt
+from indoubt.watch.retention import drop_old_receipts
 from indoubt.watch.seals import BROKEN_HEAD, Chain, Damage, Head, Sealer
 from indoubt.watch.summary import JobSummary
 
@@ -51,30 +54,46 @@ class DatabaseReceiptStore(ReceiptStore):
             now = max(now, min(audit.last.safe_since or 0, audit.moment))
         plans = self.documents(PLANS) if len(jobs) > 1 else {}
         versions = ((check_name("job", job), Version(terms, now, by, is_new)) for job, terms in jobs.items())
-        news = ((job, version) for job, version in versions if not is_in_force(plans.get(job, Plan()), version))
+        news = ((job, version) for job, version in versions if not plans.get(job, Plan()).is_in_force(version))
         changed = []
         while batch := dict(islice(news, _JOBS_PER_TRANSACTION)):
             changed += self.ledger.perform(Schedule(batch, self.sealer))
         return changed
 
-    def acknowledge(self, job: str, now: float, by: str, note: str | None) -> None:
-        self.ledger.perform(MendHead(check_name("job", job), self.sealer))
-        if self.document(HEADS, job) is None and self.document(PLANS, job) is None:
+    def acknowledge(self, job: str, now: float, by: str, note: str | None, seals: str | None = None) -> None:
+        damage = self.check_seals(check_name("job", job)).get(job)
+        if (job_record := self.history(job, 0)[0]) == JobRecord():
             raise LookupError(f"no job is named {job!r}")
-        damage = self.check_seals(job).get(job)
+        job_record.check_accepted(job, seals)
+        if damage is not None:
+            self.ledger.perform(MendHead(job, self.sealer))
+            damage = self.check_seals(job).get(job)
         self.ledger.perform(Acknowledge(job, Acknowledgement(now, by, note, damage.fingerprint if damage else None)))
+
+    def note_reported(self, failures: Mapping[str, float]) -> None:
+        for batch in batched(failures.items(), _JOBS_PER_TRANSACTION, strict=False):
+            self.ledger.perform(NoteReported(dict(batch)))
+
+    def drop_older(self, seconds: float) -> None:
+        plans, before = self.documents(PLANS), self.now() - seconds
+        for job, head in self.documents(HEADS).items():
+            drop_old_receipts(self.ledger, self.sealer, job, head, plans.get(job, Plan()), before)
 
     def read(self, now: float, *, checks_seals: bool) -> Reading:
         damage = self.check_seals() if checks_seals else self.documents(DAMAGE)
         heads, plans = self.documents(HEADS), self.documents(PLANS)
         jobs = heads.keys() | plans.keys() | damage.keys()
-        return Reading({job: self._job_record(job, plans.get(job), heads.get(job), damage.get(job)) for job in jobs})
+        records = {job: self._job_record(job, plans.get(job), heads.get(job), damage.get(job)) for job in jobs}
+        return self._with_assumed(Reading(records))
 
-    def history(self, job: str, most: int) -> tuple[JobRecord, list[Receipt]]:
+    def history(self, job: str, most: int, before: int | None = None) -> tuple[JobRecord, list[Receipt]]:
+        """`before` is the number of a receipt."""
         job_record = self._job_record(
             job, self.document(PLANS, job), self.document(HEADS, job), self.document(DAMAGE, job)
         )
-        rows = self.ledger.store.scan_back(RECEIPTS.name, address(job, ""), most)
+        rows = self.ledger.store.scan_back(
+            RECEIPTS.name, address(job, ""), most, address(job, f"{before:012}") if before else None
+        )
         return job_record, [receipt for _, body in reversed(rows) if (receipt := read_receipt(body))]
 
     def close(self) -> None:
@@ -86,7 +105,7 @@ class DatabaseReceiptStore(ReceiptStore):
             found = self._find_damage(reader, only)
         known = self.documents(DAMAGE)
         for job in (found.keys() | known.keys()) if only is None else [only]:
-            if found.get(job) != known.get(job):
+            if found.get(job) != known.get(job) and not self.is_what_if:
                 self.put(DAMAGE, job, found.get(job))
         return found
 
@@ -102,20 +121,21 @@ class DatabaseReceiptStore(ReceiptStore):
 
     def _find_damage(self, reader: Reader, only: str | None) -> dict[str, Damage | None]:
         heads = self.documents(HEADS, reader)
-        chains = {job: Chain(self.sealer, head) for job, head in heads.items() if only in (None, job)}
+        bases = {job: self.sealer.trusted_base(job, base) for job, base in self.documents(BASES, reader).items()}
+        jobs = (job for job in heads.keys() | bases.keys() if only in (None, job))
+        chains = {job: Chain(self.sealer, heads.get(job), bases.get(job)) for job in jobs}
         rows = reader.scan(RECEIPTS.name, "" if only is None else address(only, ""))
         for job, own in groupby(rows, lambda row: row[0].partition("\x1f")[0]):
             chain = chains.setdefault(job, Chain(self.sealer, None))
-            for _, body in own:
-                if (receipt := read_receipt(body)) is None or receipt.job != job:
-                    chain.note(f"the receipt after {chain.seq} was changed", body)
-                else:
-                    chain.add(receipt)
+            dropped = after_base(job, bases[job]) if job in bases else ""
+            for key, body in own:
+                if key > dropped:
+                    chain.add_stored(job, read_receipt(body), body)
         return {job: damage for job, chain in chains.items() if (damage := chain.finish(job, has_head=job in heads))}
 
     def _job_record(self, job: str, plan: Plan | None, head: Head | None, damage: Damage | None) -> JobRecord:
         if head is None:
             return JobRecord(plan or Plan(), damage=damage)
         if not self.sealer.is_intact(job, head):
-            damage = Damage(BROKEN_HEAD, damage.breaks if damage else 1, "")
+            damage = Damage(BROKEN_HEAD, damage.breaks if damage else 1, f"head {damage and damage.fingerprint}")
         return JobRecord(plan or Plan(), head.summary or JobSummary(), self.sealer.has_key, damage)

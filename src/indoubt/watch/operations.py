@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -15,10 +16,11 @@ from indoubt.watch.plans import Acknowledgement, Plan, Version
 from indoubt.watch.receipts import Receipt, words_of
 from indoubt.watch.seals import Damage, Head, HeadSpace, Sealer
 from indoubt.watch.summary import JobSummaries, JobSummary, follow
-from indoubt.watch.timetable import Timetable
+from indoubt.watch.timetable import Timetable, timetables_of
 
 RECEIPTS = Space("receipt", Receipt)
 HEADS = HeadSpace("receipt head", Head, read_often=True)
+BASES = HeadSpace("receipt base", Head)
 PLANS = Space("plan", Plan, read_often=True)
 DAMAGE: Space[Damage | None] = Space("seal check", Damage | None)  # type: ignore[arg-type]
 
@@ -63,10 +65,10 @@ def _is_resent(receipt: Receipt, last: Receipt | None) -> bool:
 class Refolding:
     """Builds a summary again from the receipts. It keeps its place, so that a busy job cannot make it start over."""
 
-    def __init__(self, job: str, plan: Plan) -> None:
-        self.job, self.plan = job, plan
-        self._summaries: JobSummaries = defaultdict(JobSummary)
-        self._after = ""
+    def __init__(self, job: str, plan: Plan, base: Head) -> None:
+        self.job, self.plan, self.base = job, plan, base
+        self._summaries: JobSummaries = defaultdict(JobSummary, {job: (base.summary or JobSummary()).copy()})
+        self._after = after_base(job, base)
 
     def summary(self, reader: Reader) -> JobSummary:
         follow(self.receipts(reader), self._summaries, timetables_of({self.job: self.plan}))
@@ -88,17 +90,18 @@ class Schedule(Operation[list[str]]):
         changed = []
         for job, version in self.versions.items():
             plan = transaction.get(PLANS, job) or Plan()
-            if is_in_force(plan, version):
+            if plan.is_in_force(version):
                 continue
             head = transaction.get(HEADS, job)
             is_new = version.is_new and head is None and version.terms.since is None
-            plan = replace(plan, versions=(*plan.versions, replace(version, is_new=is_new)))
+            plan = plan.followed_by(replace(version, is_new=is_new))
             transaction.put(PLANS, job, plan)
             changed.append(job)
             if head is not None and self.sealer.is_intact(job, head):
                 self.sealer.need_key(job, head)
-                if job not in self._refoldings or self._refoldings[job].plan != plan:
-                    self._refoldings[job] = Refolding(job, plan)
+                base, begun = self.sealer.trusted_base(job, transaction.get(BASES, job)), self._refoldings.get(job)
+                if begun is None or (begun.plan, begun.base) != (plan, base):
+                    self._refoldings[job] = Refolding(job, plan, base)
                 summary = self._refoldings[job].summary(transaction.store)
                 transaction.put(HEADS, job, self.sealer.close(job, replace(head, summary=summary)))
         return changed
@@ -111,9 +114,12 @@ class MendHead(Operation[None]):
     sealer: Sealer
 
     def decide(self, transaction: Transaction) -> None:
-        receipts = Refolding(self.job, Plan()).receipts(transaction.store)
-        if head := self.sealer.mend(self.job, transaction.get(HEADS, self.job), receipts):
-            head.summary = Refolding(self.job, transaction.get(PLANS, self.job) or Plan()).summary(transaction.store)
+        base = self.sealer.trusted_base(self.job, transaction.get(BASES, self.job))
+        refolding = partial(Refolding, self.job, transaction.get(PLANS, self.job) or Plan(), base)
+        if head := self.sealer.mend(
+            self.job, transaction.get(HEADS, self.job), refolding().receipts(transaction.store), base
+        ):
+            head.summary = refolding().summary(transaction.store)
             transaction.put(HEADS, self.job, self.sealer.close(self.job, head))
 
 
@@ -128,6 +134,16 @@ class Acknowledge(Operation[None]):
             transaction.put(PLANS, self.job, replace(plan, acknowledgements=more))
 
 
+class NoteReported(Operation[None]):
+    failures: dict[str, float]
+
+    def decide(self, transaction: Transaction) -> None:
+        for job, moment in self.failures.items():
+            plan = transaction.get(PLANS, job) or Plan()
+            if moment > plan.reported:
+                transaction.put(PLANS, job, replace(plan, reported=moment))
+
+
 class Put(Operation[None]):
     space: Space[object]
     key: str
@@ -137,14 +153,13 @@ class Put(Operation[None]):
         transaction.put(self.space, self.key, self.document)
 
 
-def is_in_force(plan: Plan, version: Version) -> bool:
-    return bool(plan.versions) and plan.versions[-1].terms == version.terms and plan.versions[-1].start <= version.start
+def read_base(reader: Reader, sealer: Sealer, job: str) -> Head:
+    return sealer.trusted_base(job, BASES.read(reader, job)[1])
 
 
-def timetables_of(plans: dict[str, Plan]) -> dict[str, Timetable]:
-    """Of the jobs that have ever had dues."""
-    timetables = {job: Timetable(plan.versions) for job, plan in plans.items() if plan.versions}
-    return {job: timetable for job, timetable in timetables.items() if timetable.has_dues}
+def after_base(job: str, base: Head) -> str:
+    """A key between those of the receipts that were dropped and those that are kept."""
+    return address(job, f"{base.offset:012}~")
 
 
 def read_receipt(body: str) -> Receipt | None:

@@ -7,9 +7,8 @@ from typing import cast
 import msgspec
 
 from indoubt.ledger.remote import RemoteBackend
-from indoubt.watch.operations import is_in_force
 from indoubt.watch.plans import Plan, Terms, Version
-from indoubt.watch.receipt_store import JobRecord, Reading, ReceiptStore, check_writable
+from indoubt.watch.receipt_store import ANY_SEALS, JobRecord, Reading, ReceiptStore, check_writable
 from indoubt.watch.receipts import Receipt
 
 
@@ -33,15 +32,17 @@ class RemoteReceiptStore(ReceiptStore):
         written = {
             job: msgspec.to_builtins(terms) | {"grace": terms.grace}
             for job, terms in jobs.items()
-            if not is_in_force(plans.get(job, Plan()), Version(terms, math.inf))
+            if not plans.get(job, Plan()).is_in_force(Version(terms, math.inf))
         }
         return list(self._client.post("schedules", {"jobs": written}, list[str], is_slow=True)) if written else []
 
-    def acknowledge(self, job: str, now: float, by: str, note: str | None) -> None:
-        self._client.post("acknowledgements", {"job": job, "note": note}, None, is_slow=True)
+    def acknowledge(self, job: str, now: float, by: str, note: str | None, seals: str | None = None) -> None:
+        self._client.post(
+            "acknowledgements", {"job": job, "note": note, "broken_seals": seals == ANY_SEALS}, None, is_slow=True
+        )
 
     def read(self, now: float, *, checks_seals: bool) -> Reading:
-        return cast(Reading, self._client.get("jobs", Reading, is_slow=True, check_seals=int(checks_seals)))
+        return self._with_assumed(self._client.get("jobs", Reading, is_slow=True, check_seals=int(checks_seals)))
 
     def history(self, job: str, most: int) -> tuple[JobRecord, list[Receipt]]:
         reply = self._client.get("receipts", tuple[JobRecord, list[Receipt]], job=job, most=most)

@@ -8,13 +8,15 @@ from msgspec import Struct
 
 from indoubt.common.durations import format_duration
 from indoubt.common.times import format_time
+from indoubt.watch.plans import DEFAULT_PERIOD_SECONDS, DEFAULT_PERIODS_GRACE_SECONDS
 from indoubt.watch.receipt_store import JobRecord
 from indoubt.watch.receipts import Content, Evidence
-from indoubt.watch.summary import Miss, period_of
+from indoubt.watch.summary import MAX_FAILURES, Miss, period_of
 from indoubt.watch.timetable import Timetable
 from indoubt.watch.zones import suspect_zones
 
 SKEW_TOLERANCE_SECONDS = 120.0
+MAX_FAILURE_AGE_SECONDS = 35 * 86400  # where no audit can note that it has told of one
 
 State = Literal[
     "TAMPERED",
@@ -51,6 +53,7 @@ class Judgement(Struct, kw_only=True, gc=False):
     seal: Literal["unsealed", "sealed", "signed"]
     standing: Standing
     notes: list[str]
+    untold_failure: float | None = None  # the newest that no audit or alert has told of
 
 
 class _Case:
@@ -78,21 +81,35 @@ class _Case:
             self.scheduled_due = self.timetable.after(pause)
         if self.scheduled_due == math.inf:
             self.scheduled_due = None
+        self.has_default_period = self._lacks_any_due()
         self.next_due = self._find_next_due()
+        told = max(self.acknowledged, job_record.plan.reported, now - MAX_FAILURE_AGE_SECONDS)
+        self.untold_failures = sorted(moment for moment in self.summary.failures or () if told < moment)
         self.is_overdue = self.next_due is not None and now > self.next_due + self._grace(self.next_due)
         # A worker's generation is the one that it started with.
         started_as = self.summary.run and self.summary.run.generation
         self.generation = started_as or (self.last.generation if self.last else None)
 
+    def _lacks_any_due(self) -> bool:
+        """Then nothing would ever make its silence a fact."""
+        terms, last = self.terms, self.last
+        if last is None or terms.paused or terms.on_demand or terms.has_dues or self.scheduled_due is not None:
+            return False
+        return not (last.period or last.next_due or self.summary.period or last.valid_for or terms.valid_for)
+
     def _find_next_due(self) -> float | None:
         if self.terms.paused:
             return None
+        if self.has_default_period:
+            return self.summary.moment + DEFAULT_PERIOD_SECONDS
         if self.scheduled_due is not None or self.terms.has_dues or self.last is None:
             return self.scheduled_due
         period = self.last.period or self.summary.period
         return self.last.next_due or (period and self.last.at + period)
 
     def _grace(self, due: float) -> float:
+        if self.has_default_period:
+            return self.terms.grace or DEFAULT_PERIODS_GRACE_SECONDS
         return self.timetable.terms_at(due).grace if self.scheduled_due else self.terms.grace
 
     def overdue_count(self) -> int:
@@ -100,7 +117,7 @@ class _Case:
             return self.timetable.count(self.next_due, self.now)[0] if self.next_due else 0
         if self.scheduled_due is not None:
             return self.timetable.count(self.scheduled_due, self.now)[0]
-        period = period_of(self.last) or self.summary.period
+        period = DEFAULT_PERIOD_SECONDS if self.has_default_period else period_of(self.last) or self.summary.period
         return int((self.now - self.next_due) // period) + 1 if period else 1
 
     def earlier_misses(self) -> Iterator[Miss]:
@@ -110,10 +127,8 @@ class _Case:
                 yield Miss(miss.first, miss.last, max(1, miss.count - seen))
 
     def tampered(self) -> str | None:
-        damage, accepted = self.job_record.damage, self.job_record.plan.acknowledgements[-1:]
-        if damage is None or (accepted and accepted[0].damage == damage.fingerprint):
-            return None
-        return damage.message + (f" ({damage.breaks} breaks in all)" if damage.breaks > 1 else "")
+        damage = self.job_record.new_damage
+        return None if damage is None else str(damage)
 
     def no_receipt(self) -> str | None:
         if self.last or self.running or self.hung or (self.next_due is not None and not self.is_overdue):
@@ -193,13 +208,20 @@ class _Case:
         count, last = sum(miss.count for miss in misses), format_time(misses[-1].last)
         return f"missed {'its due' if count == 1 else f'{count:,} dues, the last'} at {last}; not acknowledged"
 
+    def failed_earlier(self) -> str | None:
+        if not self.untold_failures or self.last is None or self.last.verdict == "FAIL":
+            return None
+        count, last = len(self.untold_failures), format_time(self.untold_failures[-1])
+        times = "" if count == 1 else f"{count}{' or more' if count == MAX_FAILURES else ''} times, the last "
+        return f"said FAIL {times}at {last}, and has run well since"
+
     def healthy(self) -> tuple[State, str]:
         if self.terms.paused:
             return "NOT_DUE", "paused"
         if self.running:
             return "OK", f"running since {format_time(self.running[-1].started)}"
         if self.next_due is None:
-            return "NOT_DUE", "no schedule or period: its receipt is current until another supersedes it"
+            return "NOT_DUE", "nothing is due: its receipt is current until another supersedes it"
         if self.last is None:
             return "NOT_DUE", f"first due {format_time(self.next_due)}"
         slack = self.next_due - self.now
@@ -217,9 +239,11 @@ _RULES: list[tuple[State, Callable[[_Case], str | None]]] = [
     ("FAILED", _Case.failed),
     ("UNMET_PROMISE", _Case.unmet_promise),
     ("EXPIRED", _Case.expired),
+    ("FAILED", _Case.failed_earlier),
     ("DUE_UNOBSERVED_AFTER_GRACE", _Case.due_unobserved),
 ]
 _RULES_WHEN_PAUSED = [_RULES[0], _RULES[-1]]
+_DEFAULT_PERIOD = "it has no schedule, so it is taken to be daily; give it `every`, `cron` or `on_demand = true`"
 _STANDINGS: dict[State, Standing] = {
     **dict.fromkeys(("TAMPERED", "NO_RECEIPT", "CLOCK_SKEW", "UNKNOWN_EXPECTATION"), "unknown"),
     **dict.fromkeys(("OK", "NOT_DUE", "DUE_UNOBSERVED_AFTER_GRACE"), "current"),
@@ -237,6 +261,8 @@ def judge(
     notes = [f"also {other}: {words}" for other, words in applying[1:]]
     if applying and (suspicion := suspect_zones(summary, case.terms, now)):
         notes.append(suspicion)
+    if case.has_default_period:
+        notes.append(_DEFAULT_PERIOD)
     if last is not None and last.safe_since is not None:
         notes.append(f"looked only as far as {format_time(last.safe_since)}")
     is_late = case.is_overdue and not case.running
@@ -257,6 +283,7 @@ def judge(
         seal="signed" if summary.is_sealed and job_record.is_signed else "sealed" if summary.is_sealed else "unsealed",
         standing=_STANDINGS.get(state, "observed") if last else "unknown",
         notes=notes,
+        untold_failure=max(case.untold_failures, default=None),
     )
 
 

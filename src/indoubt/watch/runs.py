@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import datetime
 from pathlib import Path
@@ -16,8 +16,9 @@ lazy import asyncio
 from indoubt.common.durations import Duration
 from indoubt.watch.config import Config, default_location, load_config
 from indoubt.watch.connect import is_plain, open_receipt_store
+from indoubt.watch.produced import ExpectedFiles
 from indoubt.watch.receipt_store import Location, ReceiptStore
-from indoubt.watch.receipts import Content, make_receipt
+from indoubt.watch.receipts import Content, job_name, make_receipt
 from indoubt.watch.sources import Source, is_url, read_expectation
 
 GENERATION_VARIABLE = "INDOUBT_GENERATION"
@@ -46,13 +47,24 @@ class Watch:
         as_lines = is_file if as_lines is None else as_lines
         self._open = functools.partial(open_receipt_store, place, as_lines=as_lines, token=token, key=key)
         self._receipt_store: ReceiptStore | None = None
+        self._produces = config.produces
         self._generation = generation or os.environ.get(GENERATION_VARIABLE)
         sources = set() if self._generation else set(config.generations.values())
         found = {source: _read_now(source) for source in sources}
         self._generations = {job: found[source] for job, source in config.generations.items() if source in found}
 
-    def run(self, job: str, *, every: Duration | None = None, valid_for: Duration | None = None) -> WatchedRun:
-        return WatchedRun(self._write, job, {"period": every, "valid_for": valid_for})
+    def run(
+        self,
+        job: str,
+        *,
+        every: Duration | None = None,
+        valid_for: Duration | None = None,
+        produces: Location | Sequence[Location] = (),
+    ) -> WatchedRun:
+        """`produces` names files, folders or patterns. A run that leaves one missing, old or empty has failed."""
+        named = [produces] if isinstance(produces, str | os.PathLike) else produces
+        patterns = [*(os.fspath(each) for each in named), *self._produces.get(job_name(job), ())]
+        return WatchedRun(self._write, job, {"period": every, "valid_for": valid_for}, patterns)
 
     def close(self) -> None:
         if self._receipt_store is not None:
@@ -73,14 +85,19 @@ def _read_now(source: Source) -> Future[str | None]:
     def read() -> None:
         generation.set_result(read_expectation(source, time.time()).generation)
 
-    threading.Thread(target=read, daemon=True).start() if is_url(source.location) else read()
+    if is_url(source.location):
+        threading.Thread(target=read, daemon=True).start()
+    else:
+        read()
     return generation
 
 
 class WatchedRun:
     """A block that ends is OK, and one that raises is FAIL. Set the attributes to say more."""
 
-    def __init__(self, write: Callable[[dict[str, Any]], None], job: str, terms: dict[str, Any]) -> None:
+    def __init__(
+        self, write: Callable[[dict[str, Any]], None], job: str, terms: dict[str, Any], produces: Sequence[str]
+    ) -> None:
         self.verdict: Literal["OK", "NO_WORK", "FAIL"] = "OK"
         self.content: Content | None = None
         self.next_expects: Content | None = None
@@ -88,7 +105,7 @@ class WatchedRun:
         self.evidence: str | dict[str, str] | None = None
         self.exit_code: int | None = None
         self.note: str | None = None
-        self._write, self._terms = write, terms
+        self._write, self._terms, self._produces = write, terms, produces
         self._has_ended = threading.Event()
         self._shared = {"job": job, "run": os.urandom(8).hex(), "clock": socket.gethostname()}
 
@@ -96,11 +113,14 @@ class WatchedRun:
         # In a thread, so that a locked file or a dead server does not even delay the job.
         self._starting = threading.Thread(target=self._report_start, args=[time.time()], daemon=True)
         self._starting.start()
+        self._expected_files = ExpectedFiles(self._produces)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
             self.verdict, self.note = "FAIL", type(error).__name__  # its message may quote a secret
+        if self.verdict == "OK" and (problem := self._expected_files.find_problem()):
+            self.verdict, self.note = "FAIL", problem[-500:]
         said = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         end = self._terms | said | {"at": time.time()}
         self._has_ended.set()

@@ -20,13 +20,25 @@ _AFTER_BROKEN_HEAD = "broken"
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
 
+class Damage(Struct, frozen=True, gc=False):
+    message: str  # about the newest break
+    breaks: int
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return self.message + (f" ({self.breaks} breaks in all)" if self.breaks > 1 else "")
+
+
 class Head(Struct, omit_defaults=True, gc=False):
+    """The end of a chain. A base is one too: the end of the part that is no longer kept."""
+
     seq: int = 0
     hash: str = ""
     summary: JobSummary | None = msgspec.field(default=None, name="track")  # in a database
-    offset: int = 0  # in a file: none of the job's later receipts is before this byte
+    offset: int = 0  # in a file: none of the job's later receipts is before this byte. In a base: the last row
     check: str = ""
     signature: str = ""
+    damage: Damage | None = None  # of a base
 
 
 class HeadSpace(Space[Head]):
@@ -36,12 +48,6 @@ class HeadSpace(Space[Head]):
             return super().decode(body)
         except StoreError:
             return Head()
-
-
-class Damage(Struct, frozen=True, gc=False):
-    message: str  # about the newest break
-    breaks: int
-    fingerprint: str
 
 
 class Sealer:
@@ -75,6 +81,10 @@ class Sealer:
     def is_intact(self, job: str, head: Head) -> bool:
         return head.check == _head_hash(job, head) and self._is_signed(head.check, head.signature)
 
+    def trusted_base(self, job: str, base: Head | None) -> Head:
+        """One that was changed counts as none, and the chain then shows what is missing."""
+        return base if base is not None and self.is_intact(_base_name(job), base) else Head()
+
     def fault(self, receipt: Receipt, seal: Seal) -> str | None:
         if seal.version > FORMAT_VERSION:
             raise StoreError(f"{receipt.job} has receipts of version {seal.version}; upgrade indoubt to read them")
@@ -86,11 +96,11 @@ class Sealer:
         if head.signature and self._key is None:
             raise StoreError(f"the receipts of {job} are signed: set {KEY_VARIABLE}")
 
-    def mend(self, job: str, head: Head | None, receipts: Iterable[Receipt]) -> Head | None:
+    def mend(self, job: str, head: Head | None, receipts: Iterable[Receipt], base: Head) -> Head | None:
         """A head at the end of the chain as it stands; None if `head` will do."""
         if head is not None:
             self.need_key(job, head)
-        chain = Chain(self, None)
+        chain = Chain(self, None, base)
         for receipt in receipts:
             chain.add(receipt)
         if head is not None and self.is_intact(job, head) and (head.seq > chain.seq or head.hash == chain.hash):
@@ -109,11 +119,22 @@ class Chain:
 
     __slots__ = ("_damage", "_head", "_sealer", "hash", "seq")
 
-    def __init__(self, sealer: Sealer, head: Head | None) -> None:
+    def __init__(self, sealer: Sealer, head: Head | None, base: Head | None = None) -> None:
         """`head` must have been read before the receipts: those written meanwhile then only follow it."""
-        self.seq, self.hash = 0, ""
+        base = base or Head()
+        self.seq, self.hash, self._damage = base.seq, base.hash, base.damage
         self._sealer, self._head = sealer, head
-        self._damage: Damage | None = None
+
+    def add_stored(self, job: str, receipt: Receipt | None, body: str) -> None:
+        """None is a row that cannot be read."""
+        if receipt is None or receipt.job != job:
+            self.note(f"the receipt after {self.seq} was changed", body)
+        else:
+            self.add(receipt)
+
+    def as_base(self, job: str, summary: JobSummary, offset: int = 0) -> Head:
+        """With any damage so far, so that dropping receipts hides none."""
+        return self._sealer.close(_base_name(job), Head(self.seq, self.hash, summary, offset, damage=self._damage))
 
     def add(self, receipt: Receipt) -> None:
         seal = receipt.seal
@@ -162,7 +183,13 @@ def _receipt_hash(receipt: Receipt, seal: Seal) -> str:
 
 
 def _head_hash(job: str, head: Head) -> str:
-    return _hash((job, head.seq, head.hash, head.summary, head.offset))
+    fields = job, head.seq, head.hash, head.summary, head.offset
+    return _hash(fields if head.damage is None else (*fields, head.damage))
+
+
+def _base_name(job: str) -> str:
+    """No job has such a name, so a head cannot pose as a base."""
+    return f"{job}\x1fbase"
 
 
 def _hash(value: object) -> str:

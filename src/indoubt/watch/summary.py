@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from indoubt.watch.cron import due_after
 from indoubt.watch.receipts import Content, Receipt
@@ -21,6 +21,7 @@ from indoubt.watch.timetable import Timetable
 
 MAX_OPEN_RUNS = 100
 MAX_MISSES = 20
+MAX_FAILURES = 10
 ARRIVALS_KEPT = 3
 
 
@@ -49,6 +50,8 @@ class JobSummary:
     arrivals: tuple[float, ...] = ()  # of the runs since the last that was on time
     is_sealed: bool = False
     is_disordered: bool = False
+    # When the newest runs that said FAIL ended. Unset is left out of a head's hash, which so stays what it was.
+    failures: tuple[float, ...] | UnsetType = UNSET
 
     def copy(self) -> JobSummary:
         return JobSummary(*_fields_of(self))
@@ -80,10 +83,12 @@ def follow(
             summary.is_sealed, moment = True, receipt.seal.received if receipt.seal else moment
         if timetables:
             timetable = timetables.get(receipt.job) if moment <= horizon else None
-        if receipt.verdict in {"STARTED", "LOG"}:
+        if receipt.verdict in {"STARTED", "LOG", "FAIL"}:
             if receipt.verdict == "STARTED" and _start(summary, receipt, moment) and timetable is not None:
                 _close_due(summary, timetable, moment)
-            continue
+            if receipt.verdict != "FAIL":
+                continue
+            summary.failures = (*(summary.failures or ())[1 - MAX_FAILURES :], moment)
         run = _end(summary, receipt) if summary.open_runs else None
         if (last := summary.last) is not None:
             if receipt.period is None and receipt.next_due is None:

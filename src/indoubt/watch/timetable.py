@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 
 from indoubt.watch.cron import count_dues, due_after
-from indoubt.watch.plans import Terms, Version
+from indoubt.watch.plans import Plan, Terms, Version
 
 MAX_EARLY_SECONDS = 120.0
 
@@ -70,3 +70,9 @@ class Timetable:
 
     def is_early_for(self, due: float, time: float) -> bool:
         return due - time <= MAX_EARLY_SECONDS and due - time <= (self.after(due) - due) / 2
+
+
+def timetables_of(plans: dict[str, Plan]) -> dict[str, Timetable]:
+    """Of the jobs that have ever had dues."""
+    timetables = {job: Timetable(plan.versions) for job, plan in plans.items() if plan.versions}
+    return {job: timetable for job, timetable in timetables.items() if timetable.has_dues}
