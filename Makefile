@@ -48,7 +48,7 @@ lint: $(VENV)/dev.installed
 
 # Every feature beside its peer or baseline. It takes about an hour, and wants an idle machine.
 bench: $(VENV)/dev.installed
-	@for name in check runtime scale grade study database ledger transaction watch server; do \
+	@for name in check runtime scale grade study database ledger transaction watch server retention; do \
 		$(VENV)/bin/python -u benchmarks/$${name}_speed.py || exit; done
 
 # Needs uv.
