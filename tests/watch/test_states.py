@@ -371,7 +371,7 @@ def test_one_late_run_is_not_blamed_on_time_zones(desk):
 
 def test_a_fact_is_current_until_a_later_one_supersedes_it(desk):
     desk.configure("on_demand = true")
-    assert desk.judge(T0).standing == "unknown"
+    assert (desk.state(T0 + DAY), desk.judge(T0).standing) == ("NOT_DUE", "unknown")
     desk.write(T0 + 5, content="old")
     desk.write(T0 + 6, "LOG")
     desk.write(T0 + 7, "NO_WORK", at=T0, content="new", safe_since=T0 - DAY, clock="scanner-2")

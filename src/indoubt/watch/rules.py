@@ -133,6 +133,8 @@ class _Case:
     def no_receipt(self) -> str | None:
         if self.last or self.running or self.hung or (self.next_due is not None and not self.is_overdue):
             return None
+        if self.terms.on_demand:
+            return None
         if self.next_due is not None:
             return f"has never reported; first due {format_time(self.next_due)}"
         return "has never reported" + "; if it is new, give it `since`" * self.terms.has_dues
@@ -220,6 +222,8 @@ class _Case:
             return "NOT_DUE", "paused"
         if self.running:
             return "OK", f"running since {format_time(self.running[-1].started)}"
+        if self.next_due is None and self.last is None:
+            return "NOT_DUE", "on demand, and has not run yet"
         if self.next_due is None:
             return "NOT_DUE", "nothing is due: its receipt is current until another supersedes it"
         if self.last is None:
