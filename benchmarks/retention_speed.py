@@ -28,7 +28,7 @@ def main(pings):
                 rate = count / (time.monotonic() - began)
                 disk = sum(path.stat().st_size for path in folder.glob("effects.db*")) / 1e6
                 memory = peak_megabytes(server.process.pid)
-                print(f"{step * count:9,} pings {rate:6,.0f}/s {disk:5.0f} MB on disk {memory:5.0f} MB of memory at most")
+                print(f"{step * count:9,} pings {rate:6,.0f}/s {disk:5.0f} MB on disk {memory:5.0f} MB of memory")
         cost = run_command([INDOUBT, "watch", "audit", "--db", location], folder)
         print(f"An audit of what is left passes in {cost.seconds:.1f} s")
 
