@@ -1,6 +1,7 @@
 """The manual's commands and code, taken from its pages."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import tomllib
@@ -25,15 +26,33 @@ def blocks(page, *languages):
 
 
 def run_commands(text, folder):
+    printed = ""
     for line in text.splitlines():
         ran = subprocess.run(line, shell=True, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, check=False)
         assert ran.returncode == line.endswith("# exits 1"), line + ran.stdout + ran.stderr
+        printed += ran.stdout
+    return printed
+
+
+def without_numbers(text):
+    return re.sub(r"[0-9a-f]{10}|\d+", "N", text)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.slow
 def test_the_tutorial_and_then_its_test(tmp_path):
+    printed = ""
     for language, text in blocks(ROOT / "docs" / "tutorial.md", "python", "sh"):
-        (tmp_path / "agent.py").write_text(text) if language == "python" else run_commands(text, tmp_path)
+        if language == "python":
+            (tmp_path / "agent.py").write_text(text)
+        else:
+            printed += run_commands(text, tmp_path)
+    for page in ("README.md", "docs/findings.md"):
+        assert without_numbers(blocks(ROOT / page, "text")[0][1]) in without_numbers(printed)
     (tmp_path / "test_agent.py").write_text(blocks(ROOT / "docs" / "ci.md", "python")[0][1])
     run_commands("pytest test_agent.py", tmp_path)
 
@@ -91,8 +110,17 @@ def test_every_other_block_and_link_is_sound(page, tmp_path):
             compile(text, page.name, "exec")
         for words in (shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("indoubt ")):
             assert build_parser().parse_args(words[1 : words.index("--") if "--" in words else None]).handler
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_each_remark_that_the_manual_quotes_is_one_that_a_check_makes():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs" / "inconclusive.md").read_text(), re.M)
+    assert len(quoted) > 10
+    assert [words for words in quoted if words not in source] == []
 
 
 def test_the_schema_takes_every_contract_and_refuses_a_typo():
@@ -104,3 +132,4 @@ def test_the_schema_takes_every_contract_and_refuses_a_typo():
 
 def test_every_code_is_explained():
     assert set(MEANINGS) == set(get_args(Code))
+    assert (ROOT / "docs" / "codes.md").read_text() == runpy.run_path(ROOT / "docs" / "write_codes.py")["render"]()
