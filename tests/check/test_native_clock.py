@@ -1,12 +1,18 @@
 """Programs in other languages: their waits are skipped, and their lines are found."""
 
+import ctypes
 import os
+from types import SimpleNamespace
 
 import pytest
 from support import CRASH_AFTER, TIMEOUT_BEFORE, need
 
+from indoubt.tester.runner.native_clock import NativeClock
+from indoubt.tester.sandbox.timed_waits import TimedWait
+
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="only x86-64 has this clock")
 
+NANOSLEEP = 35
 POST = 'curl -sf -d order=A-17 -H "Idempotency-Key: k" "$SHOP_URL/refunds"'
 # Each takes an hour, so the test ends only if the clock jumps.
 WAITS = {
@@ -48,6 +54,14 @@ def test_a_client_gives_up_or_is_cut_off_when_it_really_would(project, option, b
     result = shell(project, f"{POST} {option}").run(TIMEOUT_BEFORE)
     (hangup,) = result.events("connection.end")
     assert (hangup["by"], round(hangup["time"] - result.events("http.request")[0]["time"])) == (by, seconds)
+
+
+@pytest.mark.parametrize(("seconds", "waking"), [(3600, 3600), (10**11, None)])
+def test_a_wait_of_centuries_is_never_skipped(seconds, waking):
+    native = NativeClock(None, SimpleNamespace(now=lambda: 0), lambda: True)
+    timeout = (ctypes.c_long * 2)(seconds, 0)
+    native.note_waits([TimedWait(os.getpid(), b"", NANOSLEEP, (ctypes.addressof(timeout),))])
+    assert native.first_waking() == waking
 
 
 def test_a_timer_that_no_wait_shows_is_never_overtaken(project):

@@ -17,6 +17,7 @@ from indoubt.watch.receipts import Receipt
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&\u202e"
 
+pytestmark = pytest.mark.slow
 on_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 
 

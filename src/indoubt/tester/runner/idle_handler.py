@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from indoubt.tester.boundaries.base import Boundary
@@ -126,16 +125,22 @@ class IdleHandler:
             self._busy_thread = find_running(self._init_pid, self._held_threads)
         if self._busy_thread is not None:
             return
-        if (snapshot := self._look_twice(partial(take_snapshot, takes_timed=True))) is None:
-            return
         cut_offs = (since + REAL_WAIT_SECONDS for since in self._engine.withheld.values())
         with suppress(OSError):  # a process has been killed meanwhile
-            times = [self._native.first_waking(snapshot.timed_waits), self._next_due(deadline), *cut_offs]
+            if self._look_twice(self._look_at_timed_waits) is None:
+                return
+            times = [self._native.first_waking(), self._next_due(deadline), *cut_offs]
             if (due := min((time for time in times if time is not None), default=None)) is not None:
                 self._native.jump(due - self._clock.now() + 1e-4)
                 self._dispatch(inputs.TimePassed())
                 self._clock.wake_due()
                 self._look_seconds = _FIRST_LOOK_SECONDS
+
+    def _look_at_timed_waits(self, init_pid: int, held_threads: Collection[int]) -> Snapshot | None:
+        """A timeout is read from a thread's memory, so only a second look shows that the thread was still waiting."""
+        if (snapshot := take_snapshot(init_pid, held_threads, takes_timed=True)) is not None:
+            self._native.note_waits(snapshot.timed_waits)
+        return snapshot
 
     def _next_due(self, deadline: float | None) -> float | None:
         times = (self._clock.first_waking(), self._engine.next_settling(), deadline)

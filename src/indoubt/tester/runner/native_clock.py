@@ -14,6 +14,7 @@ from indoubt.tester.sandbox.syscalls import PROGRAM_START
 from indoubt.tester.sandbox.timed_waits import TimedWait
 
 _COARSE_NANOSECONDS = 10_000_000  # by which the time of a file may lag
+_MOST_OFFSET_SECONDS = 10 * 365 * 86400  # a wait that ends later is a way to say "for ever"
 
 
 class NativeClock:
@@ -37,11 +38,14 @@ class NativeClock:
         elif self.offset and not is_python(trap.pid):
             shift_readings(trap.pid, self.offset)
 
-    def first_waking(self, waits: Sequence[TimedWait]) -> float | None:
+    def note_waits(self, waits: Sequence[TimedWait]) -> None:
         """Of an idle sandbox. A wait is taken to have begun when it was first seen, so none ends too soon."""
         now, known = self._clock.now(), self._deadlines
         self._deadlines = {wait: known.get(wait) or now + wait.seconds_left(self.offset) for wait in waits}
-        return min(self._deadlines.values(), default=None)
+
+    def first_waking(self) -> float | None:
+        horizon = self._clock.now() - self.offset + _MOST_OFFSET_SECONDS
+        return min((deadline for deadline in self._deadlines.values() if deadline < horizon), default=None)
 
     def jump(self, seconds: float) -> None:
         """Call while the sandbox is idle. Where this system forbids it, waits take real time from now on."""
