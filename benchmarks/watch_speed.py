@@ -89,7 +89,7 @@ def fill(location, receipts_each):
 
 def year(folder, new_databases):
     """As `watch run` leaves it for a job that runs every minute: a start and an end for each run."""
-    start, sealer, head = time.time() - YEAR_MINUTES * 60, Sealer(), Head()
+    start, sealer = time.time() - YEAR_MINUTES * 60, Sealer()
     runs = ((start + minute * 60, f"{minute:016x}") for minute in range(YEAR_MINUTES))
     receipts = [Receipt("job", at, verdict, run=run, clock="host") for at, run in runs for verdict in ("STARTED", "OK")]
     (config := folder / "year.toml").write_text('[jobs.job]\nevery = "1m"')

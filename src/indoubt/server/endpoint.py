@@ -73,7 +73,7 @@ class Endpoint:
         route, is_in_url = self._route, self._route.auth_scheme == "ping"
         address = (request.scope.get("client") or ("",))[0]
         token = await self._service.identify(secret, address, may_recall=route.is_async, is_session=is_session)
-        if token.role not in route.roles:  # what is remembered of it may be out of date
+        if route.is_async and token.role not in route.roles:  # what is remembered of it may be out of date
             token = await self._service.identify(secret, address, may_recall=False, is_session=is_session)
         if token.is_unused_worker and (is_in_url or "worker" in route.roles):
             token = await self._service.settle_use(token, is_in_url=is_in_url)

@@ -102,8 +102,9 @@ class Service:
 
     async def record(self, token: Token, receipt: Receipt) -> None:
         """Returns once it is durable. Those that come during one commit share the next."""
-        self._pings.check(f"the token {token.id}")
-        self._pings.count(f"the token {token.id}")
+        sender = f"the token {token.id}"
+        self._pings.check(sender)
+        self._pings.count(sender)
         recorded = asyncio.get_running_loop().create_future()
         self._offers.append((token, receipt, recorded))
         self._recording = self._recording or asyncio.create_task(self._record_offers())

@@ -40,9 +40,8 @@ class Token(Struct, frozen=True, kw_only=True, gc=False):
         return self.role == "worker" and not self.is_in_headers
 
     def covers_job(self, job: str) -> bool:
-        if self.role in ("ping", "worker") and job.startswith(
-            _OWN_JOBS
-        ):  # or "*" could forge the watcher's own receipts
+        # Otherwise "*" could forge the watcher's own receipts.
+        if self.role in ("ping", "worker") and job.startswith(_OWN_JOBS):
             return job in self.jobs
         return job in self.jobs or covers(self.jobs, job)
 
